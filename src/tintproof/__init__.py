@@ -1,0 +1,61 @@
+"""Find out whether an image classifier breaks when colors shift, see where, and fix it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tintproof.attacks import Attack as Attack
+    from tintproof.auditing.audit import audit as audit
+    from tintproof.auditing.perturb import perturb as perturb
+    from tintproof.batch import Batch as Batch
+    from tintproof.color.mixing import mix as mix
+    from tintproof.data.sources import load_data as load_data
+    from tintproof.defense.harden import harden as harden
+    from tintproof.defense.recipe import Recipe as Recipe
+    from tintproof.defense.train import train as train
+    from tintproof.errors import InputError as InputError
+    from tintproof.models.classifier import Classifier as Classifier
+    from tintproof.models.loading import load_model as load_model
+    from tintproof.models.onnx_export import export as export
+    from tintproof.models.preprocessing import Preprocessing as Preprocessing
+    from tintproof.report.comparison import compare as compare
+    from tintproof.report.record import Report as Report
+    from tintproof.report.run_folder import load_report as load_report
+    from tintproof.runtime.progress import Progress as Progress
+    from tintproof.transforms import RandomCCP as RandomCCP
+
+# Imported on first use: torch takes seconds to load, and neither --help nor reading a report needs it.
+_HOMES = {
+    "Attack": "attacks",
+    "Batch": "batch",
+    "Classifier": "models.classifier",
+    "InputError": "errors",
+    "Preprocessing": "models.preprocessing",
+    "Progress": "runtime.progress",
+    "RandomCCP": "transforms",
+    "Recipe": "defense.recipe",
+    "Report": "report.record",
+    "audit": "auditing.audit",
+    "compare": "report.comparison",
+    "export": "models.onnx_export",
+    "harden": "defense.harden",
+    "load_data": "data.sources",
+    "load_model": "models.loading",
+    "load_report": "report.run_folder",
+    "mix": "color.mixing",
+    "perturb": "auditing.perturb",
+    "train": "defense.train",
+}
+
+
+def __dir__() -> list[str]:
+    return list(_HOMES)
+
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tintproof' has no attribute '{name}'")
+        return getattr(import_module(f"tintproof.{_HOMES[name]}"), name)

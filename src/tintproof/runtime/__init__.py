@@ -1,0 +1,1 @@
+"""Devices, keyed randomness, progress and safe writes."""

@@ -1,0 +1,17 @@
+"""How long jobs tell their caller what is happening. The library itself prints nothing."""
+
+
+class Progress:
+    """Ignores everything. Subclass it to show a job's course, as the command line does."""
+
+    def note(self, text: str) -> None:
+        """A fact worth seeing before the job ends, such as the preprocessing in use."""
+
+    def start(self, stage: str, total: int, done: int = 0) -> None:
+        """A stage of `total` steps begins, and the one before it is over."""
+
+    def advance(self, steps: int = 1) -> None:
+        """The current stage has moved on."""
+
+
+SILENT = Progress()
