@@ -1,0 +1,1 @@
+"""Every network, and the ways of loading and storing one."""

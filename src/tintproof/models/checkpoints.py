@@ -1,0 +1,77 @@
+"""Reads weights as people save them, strictly and without running any code in them."""
+
+import argparse
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from tintproof.errors import InputError, reason, some
+
+Weights = dict[str, Tensor]
+
+_NESTS = ("state_dict", "model_state_dict", "model", "net")
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def read_weights(path: Path) -> Weights:
+    if not path.is_file():
+        raise InputError(f"The weights file {path} does not exist. Check the path.")
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is not a file of plain weights, and anything else could run code when loaded. "
+            "Save them with torch.save(model.state_dict(), path)."
+        ) from error
+    except Exception as error:  # Both readers raise whatever a damaged file trips them into.
+        raise InputError(f"{path} is damaged or not a checkpoint ({reason(error)}). Copy it again.") from error
+
+    while isinstance(saved, Mapping) and (nest := next((key for key in _NESTS if key in saved), None)):
+        saved = saved[nest]
+    if not isinstance(saved, Mapping) or not saved or not all(isinstance(v, Tensor) for v in saved.values()):
+        raise InputError(f"{path} holds no state dict. Save it with torch.save(model.state_dict(), path).")
+    return dict(saved)
+
+
+def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
+    """Fill every parameter and buffer, or refuse: a partly loaded model would look like a weak one."""
+    wanted = network.state_dict()
+    weights = _unwrapped(weights, wanted)
+    problems = {
+        "it lacks": [key for key in wanted if key not in weights and not key.endswith("num_batches_tracked")],
+        "the model has no": [key for key in weights if key not in wanted],
+        "the shapes differ for": [k for k in wanted if k in weights and weights[k].shape != wanted[k].shape],
+    }
+    if found := [f"{problem} {some(keys, 2)}" for problem, keys in problems.items() if keys]:
+        raise InputError(
+            f"{source} does not fit the model: {'; '.join(found)}. Name the architecture that it was saved from."
+        )
+    network.load_state_dict({**wanted, **weights})
+
+
+def write_weights(network: nn.Module, path: Path) -> None:
+    # Cloned, because safetensors refuses tied and channels-last tensors.
+    weights = network.state_dict().items()
+    save_file({key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in weights}, path)
+
+
+def _unwrapped(weights: Weights, wanted: Mapping[str, Tensor]) -> Weights:
+    """Undo what DataParallel, torch.compile and Lightning put in front of the model's own keys."""
+    known = {_bare(key): key for key in wanted}
+    bare = {_bare(key): value for key, value in weights.items()}
+    while bare.keys().isdisjoint(known) and len({key.partition(".")[0] for key in bare}) == 1:
+        if not all("." in key for key in bare):
+            break
+        bare = {key.partition(".")[2]: value for key, value in bare.items()}
+    return {known.get(key, key): value for key, value in bare.items()}
+
+
+def _bare(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)

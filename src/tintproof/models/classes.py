@@ -1,0 +1,67 @@
+"""The names of a model's outputs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from timm.data import ImageNetInfo
+
+from tintproof.errors import InputError, reason
+from tintproof.runtime.files import PathLike
+
+CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+
+Classes = PathLike | Sequence[str]
+
+
+def imagenet_classes(count: int = 1000) -> tuple[str, ...] | None:
+    """The WordNet ids of the ImageNet label set that has this many classes, if there is one."""
+    subsets = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k", 21843: "imagenet-21k-goog"}
+    return tuple(ImageNetInfo(subsets[count]).label_names()) if count in subsets else None
+
+
+def read_classes(classes: Classes) -> tuple[str, ...]:
+    """Read a list, a file with one name on each line, `imagenet`, `cifar10`, or names joined by commas."""
+    if isinstance(classes, Sequence) and not isinstance(classes, str):
+        return tuple(map(str, classes))
+    text = str(classes)
+    if named := {"imagenet": imagenet_classes(), "cifar10": CIFAR10}.get(text):
+        return named
+    try:
+        names = text.split(",") if "," in text else Path(text).read_text("utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"--classes {text} cannot be read ({reason(error)}). "
+            "Give a UTF-8 file with one name on each line, or names joined by commas."
+        ) from error
+    return tuple(name.strip() for name in names if name.strip())
+
+
+def spellings(name: str) -> list[str]:
+    """Every name that a class goes by: the plainest first, the model's own last."""
+    description = _wordnet().get(name, name)
+    if description not in _wordnet_descriptions():
+        return [name]
+    return [*(synonym.strip() for synonym in description.split(",")), description, name]
+
+
+def display_names(classes: Sequence[str]) -> list[str]:
+    """Short names for people. Classes that would share one, like the two cranes, also show their own."""
+    short = [spellings(name)[0] for name in classes]
+    uses = Counter(short)
+    return [
+        plain if uses[plain] == 1 or plain == name else f"{plain} ({name})"
+        for plain, name in zip(short, classes, strict=True)
+    ]
+
+
+@cache
+def _wordnet() -> dict[str, str]:
+    descriptions: dict[str, str] = ImageNetInfo()._lemmas
+    return descriptions
+
+
+@cache
+def _wordnet_descriptions() -> frozenset[str]:
+    return frozenset(_wordnet().values())
