@@ -1,0 +1,91 @@
+"""How often the 95% intervals hold the truth, in a simulated world where the truth is known.
+
+    python benchmarks/interval_coverage.py
+
+An image is right when its difficulty plus some noise stays under a threshold. Under attack, a matrix adds
+its own harm, which is skewed as real ones are: most matrices are mild and a few are very bad.
+"""
+
+import argparse
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from tintproof.attacks import Attack, CCPFixed, CCPVariable
+from tintproof.auditing.plan import Plan
+from tintproof.report.statistics import Design, difference, rate, relative_drop
+
+TARGET = 0.93
+SIZES, ACCURACIES = (20, 200, 2000), (0.5, 0.8, 0.95)
+PROTOCOLS = {
+    "variable, default": (CCPVariable(), None),
+    "variable, 30 trials": (CCPVariable(), 30),
+    "fixed, default": (CCPFixed(), None),
+    "fixed, 30 trials": (CCPFixed(), 30),
+}
+# At 80% accuracy these give a deviation of about 6 points between matrices, a little over a real ResNet-56's.
+DIFFICULTY, MATRIX_HARM, NOISE = 0.85, 0.2, 0.5
+
+
+@dataclass(frozen=True)
+class World:
+    attacked_accuracy: float
+    clean_accuracy: float
+    threshold: float
+
+    @classmethod
+    def at(cls, accuracy: float) -> "World":
+        """The attack triples the error rate."""
+        random, count = np.random.default_rng(0), 2_000_000
+        strain = DIFFICULTY * random.normal(size=count) + MATRIX_HARM * random.exponential(size=count)
+        threshold = np.quantile(strain + NOISE * random.normal(size=count), accuracy)
+        return cls(accuracy, 1 - (1 - accuracy) / 3, float(threshold))
+
+    def audit(self, plan: Plan, count: int, random: np.random.Generator) -> list[bool]:
+        """Whether the intervals for accuracy, the drop and the relative drop cover the truth."""
+        images = np.tile(np.arange(count), plan.passes)
+        passes = np.repeat(np.arange(plan.passes), count)
+        trials = passes * plan.trials_per_pass + random.integers(plan.trials_per_pass, size=len(images))
+        shared = plan.attack.randomness == "shared"
+        harm = random.exponential(size=trials.max() + 1)[trials] if shared else random.exponential(size=len(images))
+        difficulty = random.normal(size=count)[images]
+        clean = difficulty < ndtri(self.clean_accuracy)
+        attacked = (
+            DIFFICULTY * difficulty + MATRIX_HARM * harm + NOISE * random.normal(size=len(images)) < self.threshold
+        )
+
+        design, drop = Design(images, trials if shared else None), self.clean_accuracy - self.attacked_accuracy
+        checks = (
+            (rate(attacked, design), self.attacked_accuracy),
+            (difference(clean, attacked, design), drop),
+            (relative_drop(clean, attacked, design), drop / self.clean_accuracy),
+        )
+        return [estimate is not None and estimate.low <= truth <= estimate.high for estimate, truth in checks]
+
+
+def coverage(world: World, attack: Attack, trials: int | None, count: int, repeats: int) -> np.ndarray:
+    plan, random = Plan.of(attack, count, trials), np.random.default_rng(count)
+    return np.mean([world.audit(plan, count, random) for _ in range(repeats)], axis=0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=1000)
+    repeats = parser.parse_args().repeats
+
+    worlds, lowest = [World.at(accuracy) for accuracy in ACCURACIES], 1.0
+    print("| Protocol | Images |", " | ".join(f"Accuracy {accuracy}" for accuracy in ACCURACIES), "|")
+    print("|---" * (2 + len(ACCURACIES)) + "|")
+    for (name, (attack, trials)), count in itertools.product(PROTOCOLS.items(), SIZES):
+        cells = [coverage(world, attack, trials, count, repeats) for world in worlds]
+        lowest = min(lowest, np.min(cells))
+        row = " | ".join(" / ".join(f"{share * 100:.1f}" for share in cell) for cell in cells)
+        print(f"| {name} | {count:,} | {row} |", flush=True)
+    print(f"\nEach cell: accuracy / drop / relative drop. The lowest is {lowest:.1%}; the target is {TARGET:.0%}.")
+    raise SystemExit(int(lowest < TARGET))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The record of an audit, its statistics and its views. Nothing here needs torch."""

@@ -1,0 +1,20 @@
+"""Numbers as people read them. The terminal, the pages and the verdicts share these."""
+
+from tintproof.report.record import Interval
+
+
+def points(value: float, signed: bool = False) -> str:
+    """A fraction in percentage points, without the minus sign that rounding can leave on zero."""
+    return f"{value * 100:+z.1f}" if signed else f"{value * 100:z.1f}"
+
+
+def percent(value: float) -> str:
+    return f"{points(value)}%"
+
+
+def span(interval: Interval, signed: bool = False) -> str:
+    return f"{points(interval[0], signed)} to {points(interval[1], signed)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,146 @@
+"""What report.json holds. Rates are fractions, and whatever needs labels is null without them."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+SCHEMA_VERSION = 1
+
+Interval = tuple[float, float]
+Kind = Literal["plausible", "extreme", "search"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Accuracy(Record):
+    images: int
+    accuracy: float | None = None
+    ci95: Interval | None = None
+
+
+class ClassAccuracy(Accuracy):
+    name: str
+
+
+class CleanResult(Accuracy):
+    per_class: list[ClassAccuracy] = Field(repr=False)
+
+
+class Scores(Accuracy):
+    """Drops are paired: clean minus attacked, on the same images. A flip is a changed prediction."""
+
+    drop: float | None = None
+    drop_ci95: Interval | None = None
+    relative_drop: float | None = None
+    relative_drop_ci95: Interval | None = None
+    flip_rate: float
+    flip_rate_ci95: Interval
+
+    @property
+    def harm(self) -> tuple[float, Interval]:
+        """The drop or, without labels, the flip rate."""
+        if self.drop is None or self.drop_ci95 is None:
+            return self.flip_rate, self.flip_rate_ci95
+        return self.drop, self.drop_ci95
+
+
+class ClassScores(Scores):
+    """Without labels, an image's class is its clean prediction."""
+
+    name: str
+
+
+class Spread(Record):
+    """How accuracy or, without labels, the flip rate varies over trials."""
+
+    mean: float
+    deviation: float
+    minimum: float
+    maximum: float
+    images_per_trial: float
+    # Where images share a matrix, the deviation splits into these two: its square is the sum of theirs.
+    between_matrices: float | None = None
+    sampling_noise: float | None = None
+
+
+class View(Record):
+    """A thumbnail, and what the model made of the image."""
+
+    prediction: str
+    confidence: float
+    jpeg_base64: str = Field(repr=False, pattern=r"^[A-Za-z0-9+/=]*$")
+
+
+class Example(Record):
+    """An image that an attack broke."""
+
+    image_id: str
+    trial: int
+    original: View
+    attacked: View
+
+
+class AttackResult(Scores):
+    name: str
+    description: str
+    kind: Kind
+    settings: dict[str, Any]
+    randomness: Literal["none", "per-image", "shared"]
+    trials: list[float] | None = Field(repr=False)
+    trial_flip_rates: list[float] = Field(repr=False)
+    spread: Spread | None
+    per_class: list[ClassScores] = Field(repr=False)
+    examples: list[Example] = Field(repr=False)
+
+
+class ModelInfo(Record):
+    name: str
+    fingerprint: str
+    preprocessing: dict[str, Any]
+    preprocessing_text: str
+    shield: bool
+    classes: list[str] = Field(repr=False)
+
+
+class DataInfo(Record):
+    source: str
+    split: str | None
+    fingerprint: str
+    passed_over: dict[str, int]
+    # The data's class names, each with the output of the model that it was matched to.
+    class_matches: dict[str, int] = Field(repr=False)
+
+
+class Settings(Record):
+    seed: int
+    trials: int | None
+    limit: int | None
+    restrict_classes: bool
+    batch_size: int
+    device: str
+
+
+class Provenance(Record):
+    model: ModelInfo
+    data: DataInfo
+    settings: Settings
+    versions: dict[str, str]
+    created: datetime
+    seconds: float
+
+
+class Report(Record):
+    """The result of an audit. The terminal table and the page are views of it."""
+
+    schema_version: Literal[1] = 1
+    images: int
+    clean: CleanResult
+    attacks: dict[str, AttackResult]
+    provenance: Provenance
+
+    @property
+    def labeled(self) -> bool:
+        return self.clean.accuracy is not None

@@ -1,0 +1,36 @@
+"""The run folder: what it holds, and reading it back."""
+
+import json
+from pathlib import Path
+
+from tintproof.errors import InputError, reason
+from tintproof.report.page import report_page
+from tintproof.report.record import SCHEMA_VERSION, Report
+from tintproof.runtime.files import FolderFormat, PathLike
+
+REPORT, ROWS, PAGE, COMPARISON_PAGE = "report.json", "rows.parquet", "report.html", "compare.html"
+RUN_FOLDER = FolderFormat("run", REPORT, (ROWS, PAGE, COMPARISON_PAGE))
+
+
+def write_report(report: Report, folder: Path) -> None:
+    (folder / PAGE).write_text(report_page(report), "utf-8")
+    (folder / REPORT).write_text(report.model_dump_json(indent=1), "utf-8")
+
+
+def run_folder(run: PathLike) -> Path:
+    """Accept a run's report.json in place of its folder."""
+    return Path(run).parent if Path(run).name == REPORT else Path(run)
+
+
+def load_report(run: PathLike) -> Report:
+    """Read the report of a finished run."""
+    path = run_folder(run) / REPORT
+    if not path.is_file():
+        raise InputError(f"{run} is not a finished run: it has no {REPORT}. Give a folder that audit wrote.")
+    try:
+        stored = dict(json.loads(path.read_bytes()))
+        if (version := stored.get("schema_version", 0)) <= SCHEMA_VERSION:
+            return Report.model_validate(stored)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({reason(error)}). Restore it, or audit again.") from error
+    raise InputError(f"{path} has report format {version}, from a newer tintproof. Upgrade to open it.")
