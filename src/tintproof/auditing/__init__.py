@@ -1,0 +1,1 @@
+"""Puts models, data and attacks together: the judging loop, and writing attacked images."""

@@ -1,0 +1,71 @@
+"""A model and data whose right answers can be worked out by hand."""
+
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+from torch import nn
+
+import tintproof
+
+COLORS = ("red", "green", "blue")
+PLAIN = {"size": 8, "mean": 0, "std": 1}
+
+
+class ChannelMeans(nn.Module):
+    """Its logits are the channel means, so it names an image's strongest channel."""
+
+    def forward(self, images):
+        return images.mean((2, 3))
+
+
+def color_model():
+    return tintproof.load_model(ChannelMeans(), preprocessing=PLAIN, classes=COLORS)
+
+
+def small_network():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Dropout(0.1),
+        nn.Linear(8, 3),
+    )
+
+
+def tinted(channel, seed, size=8):
+    """Noise in which one channel is clearly the strongest."""
+    pixels = np.random.default_rng([channel, seed]).integers(20, 100, (size, size, 3), dtype=np.uint8)
+    pixels[..., channel] += 120
+    return Image.fromarray(pixels)
+
+
+def write_color_folders(root, per_class=10, names=COLORS, size=8, first_seed=0):
+    for channel, name in enumerate(names):
+        (root / name).mkdir(parents=True)
+        for number in range(per_class):
+            tinted(channel, first_seed + number, size).save(root / name / f"{number}.png")
+    return root
+
+
+def write_parquet(path, channels, labels=None, names=COLORS, first_seed=0):
+    files = []
+    for number, channel in enumerate(channels):
+        tinted(channel, first_seed + number).save(file := io.BytesIO(), "PNG")
+        files.append({"bytes": file.getvalue(), "path": None})
+    features = {"img": {"_type": "Image"}, "label": {"names": list(names), "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})} if names else None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = pa.table({"img": files, "label": list(channels if labels is None else labels)}, metadata=metadata)
+    pq.write_table(table, path, row_group_size=4)
+    return path
+
+
+def read_rows(run):
+    order = [(column, "ascending") for column in ("attack", "trial", "image_id")]
+    return pq.read_table(run / "rows.parquet").sort_by(order).to_pylist()
