@@ -1,0 +1,20 @@
+"""The CCP defense as an albumentations transform. Put it before `A.Normalize`."""
+
+from typing import Any
+
+import albumentations as A
+import numpy as np
+
+import tintproof
+
+
+class RandomCCP(A.ImageOnlyTransform):
+    def __init__(self, scale: float = 2, bias: float = 0, p: float = 0.5) -> None:
+        super().__init__(p=p)
+        self.scale, self.bias = scale, bias
+
+    def get_params(self) -> dict[str, Any]:
+        return {"weights": self.random_generator.random((3, 3))}
+
+    def apply(self, img: np.ndarray, weights: np.ndarray, **params: Any) -> np.ndarray:
+        return tintproof.mix(img, weights, self.scale, self.bias)

@@ -1,0 +1,60 @@
+"""The recipes for other libraries' loops, each run in its library."""
+
+import itertools
+
+import albumentations as A
+import kornia.augmentation as K
+import numpy as np
+import pytest
+import torch
+import with_albumentations
+import with_keras
+import with_kornia
+
+from tintproof import mix
+
+IMAGE = np.random.default_rng(0).integers(30, 120, (6, 6, 3), dtype=np.uint8)
+
+
+def test_albumentations():
+    pipeline = A.Compose([with_albumentations.RandomCCP(1, 30, p=1)], seed=0, save_applied_params=True)
+    first, second = (pipeline(image=IMAGE, mask=IMAGE) for _ in range(2))
+    ((_, drawn),) = first["applied_transforms"]
+    assert np.array_equal(first["image"], mix(IMAGE, drawn["weights"], 1, 30))
+    assert not np.array_equal(first["image"], second["image"])
+    assert np.array_equal(first["mask"], IMAGE)
+
+
+def test_kornia():
+    torch.manual_seed(0)
+    batch = torch.from_numpy(IMAGE).permute(2, 0, 1).repeat(100, 1, 1, 1) / 255
+    masks = (batch[:, :1] > 0.3).float()
+    images, same_masks = K.AugmentationSequential(with_kornia.RandomCCP(), data_keys=["input", "mask"])(batch, masks)
+    changed = (images != batch).flatten(1).any(1)
+    assert 30 < changed.sum() == len(images[changed].unique(dim=0)) < 70
+    assert torch.equal(same_masks, masks)
+
+
+def test_numpy_batches_are_fresh_each_epoch_and_leave_the_data_alone():
+    images = np.stack([IMAGE] * 50)
+    batches, labels = zip(*itertools.islice(with_keras.ccp_batches(images, np.arange(50), 20), 6), strict=True)
+    assert sorted(np.concatenate(labels[:3])) == list(range(50))
+    seen = np.concatenate(batches)
+    changed = seen[(seen != IMAGE).any((1, 2, 3))]
+    assert 30 < len(changed) == len(np.unique(changed, axis=0)) < 70
+    assert (images == IMAGE).all()
+
+
+@pytest.mark.filterwarnings("ignore:__array__")
+def test_keras_learns_from_the_batches(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    import keras
+
+    keras.utils.set_random_seed(0)
+    stripes = np.broadcast_to((np.arange(6) % 2 * 100).astype(np.uint8)[:, None, None], (6, 6, 3))
+    images, labels = np.stack([stripes, stripes.transpose(1, 0, 2)] * 16), np.array([0, 1] * 16)
+    model = keras.Sequential([keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(2)])
+    model.compile(keras.optimizers.Adam(0.1), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.fit(with_keras.ccp_batches(images, labels, 16), steps_per_epoch=20, shuffle=False, verbose=0)
+    assert (model.predict(mix(images, np.eye(3)), verbose=0).argmax(1) == labels).all()
