@@ -1,0 +1,53 @@
+"""Train a shield from random weights. This is how the shipped one is made:
+
+python benchmarks/make_shield.py CIFAR10 TINY_IMAGENET --out src/tintproof/assets/shield.safetensors
+
+Only the training split of each data set is used, without its labels. The same command resumes.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+
+from tintproof import Preprocessing, load_data
+from tintproof.cli.console import TerminalProgress
+from tintproof.data.pixel_cache import PixelCache
+from tintproof.defense.checkpoint import Checkpoints
+from tintproof.defense.loop import Trainer
+from tintproof.defense.recipe import resolve_recipe
+from tintproof.defense.restoration import fit_shield
+from tintproof.models.checkpoints import write_weights
+from tintproof.models.shield import THUMBNAIL_SIDE, Shield
+from tintproof.runtime.randomness import seeded_torch
+
+SEED = 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", nargs="+", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--epochs", type=int, default=20)
+    args = parser.parse_args()
+
+    started = time.monotonic()
+    sets = [load_data(path, "train", labeled=False) for path in args.data]
+    recipe = resolve_recipe("shield", {"learning_rate": 0.004}, epochs=args.epochs)
+    settings = {"data": [images.fingerprint for images in sets], "recipe": recipe.model_dump()}
+    checkpoints = Checkpoints(args.out.parent, settings, overwrite=False)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with seeded_torch(SEED, "initial weights"):
+        shield = Shield()
+    prepare = Preprocessing(size=THUMBNAIL_SIDE, mean=0, std=1, interpolation="box").geometry()
+    with TerminalProgress() as progress:
+        thumbnails = PixelCache(sets, None, prepare, args.out.parent, None, progress)
+        fit_shield(Trainer(SEED, torch.device("cpu"), checkpoints, progress), shield, thumbnails, recipe)
+    write_weights(shield, args.out)
+    checkpoints.discard()
+    print(f"Wrote {args.out} in {(time.monotonic() - started) / 60:.1f} minutes.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Training from scratch, and hardening a trained model."""

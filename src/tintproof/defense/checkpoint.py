@@ -1,0 +1,85 @@
+"""The saved state of unfinished training."""
+
+import json
+import pickle
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from tintproof.errors import InputError, reason
+from tintproof.runtime.files import atomic_file
+
+FORMAT_VERSION = 1
+FOLDER = ".checkpoints"
+
+
+class Checkpoints:
+    """One file for each stage of a job, kept in its output folder until the model is written."""
+
+    def __init__(self, out: Path, settings: Mapping[str, Any], overwrite: bool) -> None:
+        """`settings` is everything that decides the weights. `overwrite` discards a job that had others."""
+        self._folder = out / FOLDER
+        self._settings = json.loads(json.dumps(settings))
+        try:
+            for path in sorted(self._folder.glob("*.pt")):
+                self._read(path)
+        except InputError:
+            if not overwrite:
+                raise
+            self.discard()
+
+    def save(self, stage: str, step: int, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        state = {
+            "format_version": FORMAT_VERSION,
+            "settings": self._settings,
+            "step": step,
+            "module": module.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in optimizers],
+        }
+        with atomic_file(self._folder / f"{stage}.pt") as draft, draft.open("wb") as file:
+            torch.save(state, file)
+
+    def restore(self, stage: str, module: nn.Module, optimizers: Sequence[Optimizer]) -> int:
+        """Load the stage's state if it has one, and return the number of steps done."""
+        path = self._folder / f"{stage}.pt"
+        if not path.exists():
+            return 0
+        state = self._read(path)
+        module.load_state_dict(state["module"])
+        for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        return int(state["step"])
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+            raise InputError(f"{path} is damaged ({reason(error)}). Pass --overwrite to start over.") from error
+        if state["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} is from a newer tintproof. Upgrade, or pass --overwrite to start over.")
+        if changes := _differences(state["settings"], self._settings):
+            raise InputError(
+                f"{self._folder.parent} holds unfinished training with other settings ({'; '.join(changes[:4])}). "
+                "Repeat the earlier command to resume it, or pass --overwrite to start over."
+            )
+        return state
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Settings that a later release adds are not in `before`, and do not count."""
+    changes = []
+    for name, old in before.items():
+        new = now.get(name)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            changes += _differences(old, new)
+        elif old != new:
+            changes.append(f"{name} was {old!s:.40}, now {new!s:.40}")
+    return changes

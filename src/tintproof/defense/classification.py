@@ -1,0 +1,56 @@
+"""Training a classifier's network, from scratch or from its present weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from tintproof.attacks import Attack
+from tintproof.color.pixels import to_float
+from tintproof.data.pixel_cache import PixelCache
+from tintproof.defense.augment import move, recolor, shrink
+from tintproof.defense.loop import Step, Trainer
+from tintproof.defense.recipe import Recipe
+from tintproof.models.classifier import Classifier
+
+_TEMPERATURE = 2.0
+
+
+def fit_network(
+    trainer: Trainer,
+    model: Classifier,
+    images: PixelCache,
+    recipe: Recipe,
+    attacks: Sequence[Attack],
+    teacher: Classifier | None = None,
+) -> None:
+    """Train on recolored images. A shield stays as it is, so the network learns to live with its errors.
+
+    The teacher sees each image before recoloring: its answers are what the model should keep giving.
+    """
+    if model.shield is not None:
+        model.shield.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.network.parameters()):
+        model.network.requires_grad_(True)  # Frozen whole, for serving. A partly frozen network stays so.
+    distilled = recipe.distillation if teacher else 0.0
+
+    def loss_at(step: Step) -> Tensor:
+        clean = move(step, recipe)
+        logits = model(shrink(to_float(recolor(clean, step, recipe, attacks)), step, recipe))
+        loss: Tensor = logits.new_zeros(())
+        if step.batch.labels is not None and distilled < 1:
+            loss += (1 - distilled) * F.cross_entropy(logits, step.batch.labels, label_smoothing=recipe.label_smoothing)
+        if teacher and distilled:
+            with torch.no_grad():
+                wanted = teacher(to_float(clean))
+            loss += distilled * _divergence(logits, wanted)
+        return loss
+
+    trainer.fit("network", model.network, loss_at, images, recipe)
+
+
+def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
+    """The distillation loss of Hinton, Vinyals and Dean (2015)."""
+    student, teacher = ((each / _TEMPERATURE).log_softmax(1) for each in (logits, wanted))
+    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * _TEMPERATURE**2

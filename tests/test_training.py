@@ -1,0 +1,157 @@
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from toys import COLORS, write_color_folders
+
+import tintproof
+from tintproof import Batch, InputError, audit, train
+from tintproof.attacks import CCPVariable
+from tintproof.defense import loop
+from tintproof.defense.augment import move, recolor
+from tintproof.defense.optimizers import orthogonalize
+from tintproof.defense.recipe import resolve_recipe
+
+SMALL = {"epochs": 2, "batch_size": 10, "preprocessing": {"size": 16}, "device": "cpu"}
+
+
+class StopAt(tintproof.Progress):
+    def __init__(self, step):
+        self.left, self.training = step, False
+
+    def start(self, stage, total, done=0):
+        self.training = stage.startswith("Training")
+
+    def advance(self, steps=1):
+        self.left -= self.training
+        if not self.left:
+            raise KeyboardInterrupt
+
+
+@pytest.fixture(autouse=True)
+def _checkpoint_every_step(monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+
+
+def step_of(epoch, copies=0):
+    pixels = torch.randint(256, (1, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    batch = Batch(pixels.repeat(200, 1, 1, 1), None, [str(number) for number in range(200)])
+    return loop.Step(batch, 0, epoch, 0, np.full(200, copies))
+
+
+def recolored(step, **fields):
+    return recolor(step.batch.pixels, step, resolve_recipe("scratch", fields), [CCPVariable()])
+
+
+def test_ccp_draws_afresh_every_epoch():
+    first, second = (recolored(step_of(epoch), color_share=1) for epoch in (0, 1))
+    assert len(torch.cat([first, second]).unique(dim=0)) == 400
+    changed = (recolored(step_of(0), color_share=0.25) != step_of(0).batch.pixels).flatten(1).any(1)
+    assert 30 < changed.sum() < 70
+
+
+def test_the_papers_fixed_copy_never_changes():
+    original, copy, later = (
+        recolored(step, color_draws="fixed-copy") for step in (step_of(0), step_of(0, 1), step_of(5, 1))
+    )
+    assert torch.equal(original, step_of(0).batch.pixels)
+    assert torch.equal(copy, later)
+    assert len(copy.unique(dim=0)) == 200
+
+
+def test_a_fixed_copy_doubles_the_epoch(colors, tmp_path):
+    totals = {}
+
+    class Totals(tintproof.Progress):
+        def start(self, stage, total, done=0):
+            totals[stage] = total
+
+    train("cifar_resnet20", colors, tmp_path / "m", recipe={"color_draws": "fixed-copy"}, progress=Totals(), **SMALL)
+    assert totals["Training the network"] == 2 * 2 * 30 / 10
+
+
+def test_flips_alternate_and_shifts_stay_in_reach():
+    flips = resolve_recipe("scratch", {"shift": 0})
+    assert torch.equal(move(step_of(0), flips), move(step_of(1), flips).flip(-1))
+    shifted = move(step_of(0), resolve_recipe("scratch", {"flip": False, "shift": 0.125}))
+    assert len(shifted.unique(dim=0)) == 9
+
+
+@pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
+def test_orthogonalizing_approaches_the_polar_factor(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    assert torch.cosine_similarity(orthogonalize(matrix).flatten(), (left @ right).flatten(), 0) > 0.97
+
+
+def test_a_trained_folder_has_learned_and_opens_in_timm(colors, tmp_path):
+    import timm
+
+    model = train("cifar_quicknet", colors, tmp_path / "m", defense="none", **SMALL | {"epochs": 4})
+    unseen = write_color_folders(tmp_path / "unseen", first_seed=100)
+    assert audit(tmp_path / "m", unseen, attacks="identity").clean.accuracy == 1
+    assert model.classes == tuple(sorted(COLORS))
+    theirs = timm.create_model(f"local-dir:{tmp_path / 'm'}", pretrained=True)
+    assert torch.equal(theirs.linear.weight, model.network.linear.weight)
+    assert theirs.pretrained_cfg["input_size"] == (3, 16, 16)
+
+
+@pytest.mark.parametrize("architecture", ["cifar_quicknet", "cifar_resnet20"])
+def test_resuming_ends_with_the_same_weights(colors, tmp_path, architecture):
+    straight = train(architecture, colors, tmp_path / "straight", **SMALL)
+    for steps in (2, 2):
+        with pytest.raises(KeyboardInterrupt):
+            train(architecture, colors, tmp_path / "m", progress=StopAt(steps), **SMALL)
+    # Only two steps are left, so this would stop if it started over.
+    assert (
+        train(architecture, colors, tmp_path / "m", progress=StopAt(3), **SMALL).fingerprint() == straight.fingerprint()
+    )
+    assert not list((tmp_path / "m").glob(".*"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_kill_in_the_middle_of_a_checkpoint(colors, tmp_path):
+    script = f"""
+import os, signal, torch, tintproof, tintproof.defense.loop as loop
+loop.SECONDS_BETWEEN_CHECKPOINTS, save = 0, torch.save
+def save_or_die(state, file):
+    if state["step"] == 4:
+        file.write(b"half"); file.flush(); os.kill(os.getpid(), signal.SIGKILL)
+    save(state, file)
+torch.save = save_or_die
+tintproof.train("cifar_resnet20", {str(colors)!r}, {str(tmp_path / "m")!r}, **{SMALL})
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    resumed = train("cifar_resnet20", colors, tmp_path / "m", progress=StopAt(4), **SMALL)
+    assert resumed.fingerprint() == train("cifar_resnet20", colors, tmp_path / "straight", **SMALL).fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"epochs": 3}, "epochs was 2, now 3"), ({"seed": 1}, "seed"), ({"limit": 20}, "data"), ({"scale": 1}, "attacks")],
+)
+def test_other_settings_do_not_resume(colors, tmp_path, change, named):
+    with pytest.raises(KeyboardInterrupt):
+        train("cifar_resnet20", colors, tmp_path / "m", progress=StopAt(1), **SMALL)
+    with pytest.raises(InputError, match=f"other settings.*{named}.*--overwrite"):
+        train("cifar_resnet20", colors, tmp_path / "m", **SMALL | change)
+    assert train("cifar_resnet20", colors, tmp_path / "m", overwrite=True, **SMALL | change).classes
+
+
+def test_a_nan_loss_stops_training(colors, tmp_path):
+    with pytest.raises(InputError, match=r"loss became (NaN|infinite) at step.*learning_rate"):
+        train("cifar_resnet20", colors, tmp_path / "m", recipe={"learning_rate": 1e30}, **SMALL)
+    assert not (tmp_path / "m/model.safetensors").exists()
+
+
+def test_recipe_files(tmp_path):
+    path = tmp_path / "recipe.toml"
+    path.write_bytes("\ufeffepochs = 7\r\nflip = false\r\n".encode())
+    recipe = resolve_recipe("shield", path, batch_size=9, epochs=None)
+    assert (recipe.epochs, recipe.flip, recipe.batch_size, recipe.max_steps) == (7, False, 9, None)
+    path.write_text("epoch = 7")
+    with pytest.raises(InputError, match=r"recipe\.toml is not valid: epoch"):
+        resolve_recipe("shield", path)
