@@ -1,0 +1,3 @@
+from tintproof.cli import main
+
+main()

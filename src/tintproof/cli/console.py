@@ -1,0 +1,96 @@
+"""What the terminal shows while a command runs, and how the command ends."""
+
+import functools
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from typing import ParamSpec, Self
+
+import typer
+from rich import progress as bars
+from rich.console import Console, RenderableType
+
+from tintproof.errors import InputError
+from tintproof.report.terminal import plain
+from tintproof.runtime.progress import Progress
+
+# 1 is kept for a model that fails a check, so that a script never takes a crash for a result.
+BAD_INPUT, CRASHED, INTERRUPTED = 2, 70, 130
+
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+Arguments = ParamSpec("Arguments")
+
+
+def show(result: RenderableType) -> None:
+    Console(highlight=False).print(result)
+
+
+def say(text: str, style: str = "", stderr: bool = False) -> None:
+    """Print one line, unwrapped so that paths can be copied."""
+    Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
+
+
+def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    @functools.wraps(command)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        # The hub client logs each retry. If they all fail, our one message says so.
+        logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
+        try:
+            command(*args, **kwargs)
+        except InputError as error:
+            say(f"Error: {error}", "red", stderr=True)
+            raise typer.Exit(BAD_INPUT) from error
+        except OSError as error:
+            say(f"Error: {error}. Check the path, its permissions and the free space.", "red", stderr=True)
+            raise typer.Exit(BAD_INPUT) from error
+        except KeyboardInterrupt as error:
+            say("Interrupted. Nothing was overwritten.", stderr=True)
+            raise typer.Exit(INTERRUPTED) from error
+        except Exception as error:
+            traceback.print_exc()
+            raise typer.Exit(CRASHED) from error
+
+    return guarded
+
+
+class TerminalProgress(Progress):
+    """A bar with the time left or, in a log file, a line now and then."""
+
+    def __init__(self) -> None:
+        columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
+        console = Console(stderr=True)
+        self._bar = bars.Progress(
+            *columns,
+            bars.TimeRemainingColumn(),
+            "left",
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", visible=False)
+        self._logged_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.stop()
+
+    def note(self, text: str) -> None:
+        self._bar.console.print(plain(text), soft_wrap=True)
+
+    def start(self, stage: str, total: int, done: int = 0) -> None:
+        # Not before, because a download shows a bar of its own.
+        self._bar.start()
+        self._bar.reset(self._task, total=total, completed=done, description=stage, visible=True)
+
+    def advance(self, steps: int = 1) -> None:
+        self._bar.advance(self._task, steps)
+        if self._bar.disable and time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LOG_LINES:
+            (task,) = self._bar.tasks
+            self.note(f"{task.description}: {task.percentage:.0f}%, {timedelta(seconds=task.time_remaining or 0)} left")
+            self._logged_at = time.monotonic()

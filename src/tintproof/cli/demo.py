@@ -1,0 +1,41 @@
+"""A first look: a real model, bundled photos, before and after the shipped shield."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import tintproof
+from tintproof.cli import options as o
+from tintproof.cli.console import TerminalProgress, say, show
+from tintproof.report.terminal import comparison_view, report_view
+
+MODEL = "resnet18.a1_in1k"
+PHOTOS = Path(__file__).parent.parent / "assets" / "photos"
+TRIALS = 20
+
+
+def demo(
+    out: Annotated[Path, Option(metavar="FOLDER", help="Where the shielded model and the pages go.")] = Path(
+        "runs/demo"
+    ),
+    overwrite: o.Overwrite = False,
+    device: o.Device = "auto",
+) -> None:
+    """Audit a real model on bundled photos, then shield it and audit again."""
+    from tintproof.models.folder import AUDITS
+    from tintproof.report.run_folder import PAGE
+
+    with TerminalProgress() as progress:
+        result = tintproof.harden(
+            MODEL, out=out, eval_data=PHOTOS, trials=TRIALS, device=device, overwrite=overwrite, progress=progress
+        )
+    before = out / AUDITS / "before"
+    say(f"\n{MODEL} as published", "bold")
+    show(report_view(tintproof.load_report(before)))
+    if result.comparison:
+        say("\nThe same model behind tintproof's shield", "bold")
+        show(comparison_view(result.comparison))
+    say(f"\nReport: {before / PAGE}")
+    say(f"Before and after: {result.page}")
+    say("Now try yours: tintproof audit MODEL DATA --out RUN")

@@ -1,0 +1,86 @@
+"""The arguments and options that commands share."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from tintproof.errors import InputError
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tintproof {version('tintproof')}")
+        raise typer.Exit
+
+
+def option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+
+
+Version = Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result.")]
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A timm name (resnet18.a1_in1k), a model folder, or an architecture or module:factory with --weights.",
+    ),
+]
+Weights = Annotated[Path | None, option("Model", "A checkpoint for the architecture.", metavar="FILE")]
+Classes = Annotated[
+    str | None, option("Model", "Class names in output order: a file, a,b,c, or imagenet.", metavar="NAMES")
+]
+Size = Annotated[str | None, option("Model", "Input size: 224, or height x width.", metavar="N")]
+Mean = Annotated[str | None, option("Model", "Subtracted from pixels in 0..1.", metavar="R,G,B")]
+Std = Annotated[str | None, option("Model", "Divides them after that.", metavar="R,G,B")]
+CropFraction = Annotated[float | None, option("Model", "Share kept by the center crop, as 0.875.", metavar="X")]
+
+Data = Annotated[Path, Argument(metavar="DATA", help="Class folders, Hugging Face parquet, or unlabeled images.")]
+Split = Annotated[str | None, option("Data", "The split to use.", metavar="NAME")]
+Limit = Annotated[int | None, option("Data", "Use a seeded sample of this many images.", metavar="N")]
+NoLabels = Annotated[bool, option("Data", "Ignore the data's labels.", "--no-labels")]
+LabelMap = Annotated[
+    list[str] | None, option("Data", "Match a class of the data to one of the model. Repeatable.", metavar="A=B")
+]
+
+Attacks = Annotated[
+    list[str] | None,
+    option(
+        "Attacks",
+        "ccp-variable, ccp-fixed, grayscale, bgr or identity, as in 'ccp-fixed:scale=1,bias=30'. Repeatable.",
+        "--attack",
+        metavar="NAME",
+    ),
+]
+Trials = Annotated[
+    int | None,
+    option("Attacks", "Full passes for each random attack. The paper makes 30; the default is about one.", metavar="N"),
+]
+Scale = Annotated[float | None, option("Attacks", "CCP's scale. The default is 2.", metavar="X")]
+Bias = Annotated[float | None, option("Attacks", "CCP's bias, in 0..255 levels. The default is 0.", metavar="X")]
+
+Recipe = Annotated[Path | None, option("Training", "A TOML file of training settings.", metavar="FILE")]
+Epochs = Annotated[int | None, option("Training", "Passes over the training images.", metavar="N")]
+Augment = Annotated[list[str] | None, option("Training", "An attack to train on. Repeatable.", metavar="NAME")]
+
+Seed = Annotated[int, option("Running", "Decides every random draw.", metavar="N")]
+BatchSize = Annotated[int | None, option("Running", "Images in each batch.", metavar="N")]
+Workers = Annotated[int | None, option("Running", "Threads that decode images.", metavar="N")]
+Device = Annotated[str, option("Running", "cpu, cuda, cuda:1, mps, or auto.", metavar="NAME")]
+
+
+def preprocessing(size: str | None, mean: str | None, std: str | None, crop_fraction: float | None) -> dict[str, Any]:
+    given = {"size": size, "mean": mean, "std": std, "crop_fraction": crop_fraction}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def label_pairs(typed: list[str] | None) -> dict[str, str]:
+    pairs = [text.rpartition("=") for text in typed or ()]
+    for ours, equals, theirs in pairs:
+        if not ours or not theirs:
+            raise InputError(f"--label-map takes DATA_NAME=MODEL_NAME, not '{ours}{equals}{theirs}'.")
+    return {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
