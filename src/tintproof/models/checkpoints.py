@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from tintproof.errors import InputError, reason, some
@@ -59,7 +59,7 @@ def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
 def write_weights(network: nn.Module, path: Path) -> None:
     # Cloned, because safetensors refuses tied and channels-last tensors.
     weights = network.state_dict().items()
-    save_file({key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in weights}, path)
+    path.write_bytes(save({key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in weights}))
 
 
 def _unwrapped(weights: Weights, wanted: Mapping[str, Tensor]) -> Weights:
