@@ -1,30 +1,78 @@
+import copy
 import pickle
+from dataclasses import fields
 
 import pytest
 import torch
+from toys import small_network
 
-from tintproof import InputError, mix
-from tintproof.attacks import ATTACKS, CCPVariable, parse_attack, resolve_attacks
-from tintproof.runtime.randomness import Draws
+from tintproof import Batch, InputError, mix
+from tintproof.attacks import ATTACKS, SUITES, Search, Sweep, parse_attack, resolve_attacks
+from tintproof.attacks.ccp import CCPVariable
+from tintproof.attacks.oracle import Oracle
+from tintproof.runtime.randomness import Draws, seeded_torch
 
 PIXELS = torch.randint(256, (6, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+PIXELS[0], PIXELS[1] = 0, 255
 IDS = list("abcdef")
+CHEAP = {"population": 10, "generations": 3, "tries": 5, "draws": 10}
+# How far an attack may move a value, in levels, and how many pixels it may touch.
+LARGEST_CHANGE = {"fgsm": 8, "pgd": 8, "mix-search": 77, "universal-mix": 77, "identity": 0}
+MOST_PIXELS = {"one-pixel": 1, "random-pixel": 1}
 
 
 def attacked(attack, rows=slice(None), trial=0):
     return attack.render(PIXELS[rows], attack.draw(Draws.keyed(0, attack.name, trial, IDS[rows])))
 
 
+def proposed(attack, network, rows=slice(None)):
+    if not isinstance(attack, Search):
+        return attacked(attack, rows)
+    oracle = Oracle(network, batch_size=4)
+    ready = attack.fitted([Batch(PIXELS.flip(-1), None, IDS)], oracle, Draws.keyed(0, "", 0, ["fit"]))
+    targets = network(PIXELS / 255).argmax(1)
+    hunt = ready.run(PIXELS[rows], targets[rows], oracle, Draws.keyed(0, attack.name, 0, IDS[rows]))
+    assert 1 <= hunt.queries.min() <= hunt.queries.max() <= attack.budget(oracle)
+    result = attack.render(PIXELS[rows], hunt.worst)
+    assert (network(result / 255).argmax(1) != targets[rows]).tolist() == hunt.broken.tolist()
+    return result
+
+
 @pytest.mark.parametrize("name", ATTACKS)
 def test_contract(name):
-    attack, before = parse_attack(name), PIXELS.clone()
-    result = attacked(attack)
+    with seeded_torch(0, "contract"):
+        network = small_network().eval()
+    attack = ATTACKS[name](**{each.name: CHEAP[each.name] for each in fields(ATTACKS[name]) if each.name in CHEAP})
+    pixels_before, network_before = PIXELS.clone(), copy.deepcopy(network)
+
+    result = proposed(attack, network)
     assert (result.dtype, result.shape) == (torch.uint8, PIXELS.shape)
-    assert torch.equal(PIXELS, before)
-    assert torch.equal(attacked(attack, slice(2, 3)), result[2:3])
-    assert torch.equal(attacked(attack, trial=1), result) == (attack.randomness == "none")
+    assert torch.equal(result, PIXELS) == (name == "identity")
+    change = (result.int() - PIXELS).abs()
+    assert change.max() <= LARGEST_CHANGE.get(name, 255)
+    assert change.any(1).flatten(1).sum(1).max() <= MOST_PIXELS.get(name, 64)
+    assert torch.equal(proposed(attack, network, slice(2, 3)), result[2:3])
+
+    assert torch.equal(PIXELS, pixels_before)
+    assert all(map(torch.equal, network.state_dict().values(), network_before.state_dict().values()))
+    assert all(parameter.grad is None for parameter in network.parameters())
     assert pickle.loads(pickle.dumps(attack)) == attack == type(attack)(**attack.settings)
+    assert parse_attack(*resolve_attacks(attack)) == attack
     assert attack.description().endswith(".")
+
+
+@pytest.mark.parametrize("name", [name for name in ATTACKS if issubclass(ATTACKS[name], Sweep)])
+def test_every_level_is_finite_and_the_neutral_one_changes_nothing(name):
+    sweep, draws = ATTACKS[name](), Draws.keyed(0, name, 0, IDS)
+    assert all(sweep.apply(PIXELS / 255, sweep.at(level, draws)).isfinite().all() for level in sweep.levels())
+    if sweep.neutral:
+        assert torch.equal(attacked(ATTACKS[name](**{key: (value,) for key, value in sweep.neutral.items()})), PIXELS)
+
+
+def test_suites():
+    assert list(resolve_attacks()) == SUITES["standard"]
+    assert list(resolve_attacks("gamma:power=2/3", "quick")) == [*SUITES["quick"], "gamma:power=2/3"]
+    assert SUITES["full"] == list(ATTACKS)
 
 
 @pytest.mark.parametrize(("name", "distinct"), [("ccp-fixed", 1), ("ccp-variable", 6)])
@@ -65,6 +113,11 @@ def test_typed_settings_beat_shared_options_and_the_text_is_the_key():
         ("ccp-fixed:scale=0", "above 0"),
         ("ccp-fixed:low=2", "above high"),
         ("bgr:scale=2", "no settings"),
+        ("exposure:stops=1,2", "a/b/c for several"),
+        ("white-balance:kelvin=3000/50", "between 1000 and 15000"),
+        ("channel-order:order=rrr", "'rbg'"),
+        ("mix-search:eps=nan", "between 0 and 1"),
+        ("hue:images=0", "at least 1"),
     ],
 )
 def test_bad_text_gets_a_remedy(text, message):

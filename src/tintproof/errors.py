@@ -16,6 +16,13 @@ def some(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(quoted[:most]) + rest
 
 
+def typed(value: object) -> str:
+    """A setting's value as a user would type it."""
+    if isinstance(value, tuple | list):
+        return "/".join(map(typed, value))
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
 def reason(error: BaseException) -> str:
     """Reduce another library's error to one line that fits inside a message of ours."""
     if isinstance(error, ValidationError):

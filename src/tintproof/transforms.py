@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from tintproof.attacks import CCPVariable
+from tintproof.attacks.ccp import CCPVariable
 from tintproof.color.mixing import mix
 from tintproof.errors import InputError
 

@@ -2,18 +2,7 @@
 
 from tintproof.attacks.base import Attack
 from tintproof.attacks.catalog import ATTACKS, SUITES, parse_attack, resolve_attacks
-from tintproof.attacks.ccp import CCPFixed, CCPVariable
-from tintproof.attacks.channels import BGR, Grayscale, Identity
+from tintproof.attacks.search import Search
+from tintproof.attacks.sweep import Sweep
 
-__all__ = [
-    "ATTACKS",
-    "BGR",
-    "SUITES",
-    "Attack",
-    "CCPFixed",
-    "CCPVariable",
-    "Grayscale",
-    "Identity",
-    "parse_attack",
-    "resolve_attacks",
-]
+__all__ = ["ATTACKS", "SUITES", "Attack", "Search", "Sweep", "parse_attack", "resolve_attacks"]

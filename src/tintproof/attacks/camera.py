@@ -1,0 +1,113 @@
+"""Shifts that come from lamps, sensors and a camera's own processing."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tintproof.attacks.base import require_within
+from tintproof.attacks.sweep import Dial, Level, Sweep, per_image
+from tintproof.color.illuminants import COOLEST_LAMP, DAYLIGHT, HOTTEST_LAMP, lighting_matrix
+from tintproof.color.pixels import affine
+from tintproof.color.spaces import BT601, from_hsv, from_linear, to_hsv, to_linear, ycbcr_matrix
+from tintproof.runtime.randomness import Draws
+
+
+@dataclass(frozen=True)
+class WhiteBalance(Sweep):
+    """Another lamp, with the camera set for daylight."""
+
+    name = "white-balance"
+
+    kelvin: tuple[float, ...] = (3000, 4000, 5000, 6500, 10000)
+    tint: tuple[float, ...] = (-0.015, 0, 0.015)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(COOLEST_LAMP, HOTTEST_LAMP, kelvin=self.kelvin)
+        require_within(-0.05, 0.05, tint=self.tint)
+
+    @property
+    def neutral(self) -> dict[str, float]:
+        return {"kelvin": DAYLIGHT, "tint": 0}
+
+    def levels(self) -> list[Level]:
+        return [
+            Level(
+                f"{kelvin:g} K" + (f", tint {tint:+g}" if tint else ""),
+                {"kelvin": kelvin, "tint": tint},
+                lighting_matrix(kelvin, tint).flatten().tolist(),
+            )
+            for tint in sorted(set(self.tint))
+            for kelvin in sorted(set(self.kelvin))
+        ]
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return from_linear(affine(to_linear(images), parameters.reshape(-1, 3, 3)))
+
+
+@dataclass(frozen=True)
+class Exposure(Dial):
+    """Too much or too little light."""
+
+    name, label, limits, unchanged = "exposure", "{:+g} stops", (-10, 10), 0
+
+    stops: tuple[float, ...] = (-2, -1, 1, 2)
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return from_linear(to_linear(images) * per_image(parameters).exp2())
+
+
+@dataclass(frozen=True)
+class Gamma(Dial):
+    """Another tone curve: each value to a power."""
+
+    name, label, limits, unchanged = "gamma", "power {:g}", (0.1, 10), 1
+
+    power: tuple[float, ...] = (0.5, 0.75, 1.5, 2)
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return images.pow(per_image(parameters))
+
+
+@dataclass(frozen=True)
+class Hue(Dial):
+    """Every hue turned around the color wheel."""
+
+    name, label, limits, unchanged = "hue", "{:+g}°", (-180, 180), 0
+
+    degrees: tuple[float, ...] = (-30, -15, 15, 30)
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        hue, saturation, value = to_hsv(images)
+        return from_hsv(hue + per_image(parameters) / 360, saturation, value)
+
+
+@dataclass(frozen=True)
+class Saturation(Dial):
+    """Colors faded toward gray, or pushed away from it."""
+
+    name, label, limits, unchanged = "saturation", "factor {:g}", (0, 10), 1
+
+    factor: tuple[float, ...] = (0.25, 0.5, 1.5, 2)
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        gray = affine(images, ycbcr_matrix(BT601)[0].expand(3, 3))
+        return gray + per_image(parameters) * (images - gray)
+
+
+@dataclass(frozen=True)
+class CameraMatrix(Dial):
+    """Another sensor: channels leak, and white stays white."""
+
+    name, label, limits, unchanged = "camera-matrix", "leak {:g}", (0, 1), 0
+    randomness = "per-image"
+
+    leak: tuple[float, ...] = (0.1, 0.2, 0.4)
+
+    def at(self, level: Level, draws: Draws) -> Tensor:
+        leaks = (2 * draws.uniform(3, 3) - 1) * (1 - torch.eye(3)) * level.parameters[0]
+        return (leaks + torch.diag_embed(1 - leaks.sum(2))).flatten(1)
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return from_linear(affine(to_linear(images), parameters.reshape(-1, 3, 3)))
