@@ -22,7 +22,7 @@ from torchvision.transforms import v2
 
 import tintproof
 from tintproof import Attack, Classifier
-from tintproof.attacks import Grayscale
+from tintproof.attacks.channels import Grayscale
 from tintproof.cli.console import TerminalProgress
 from tintproof.data.imageset import ImageSet
 from tintproof.models.folder import read_shield

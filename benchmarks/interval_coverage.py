@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from tintproof.attacks import Attack, CCPFixed, CCPVariable
+from tintproof.attacks import Attack
+from tintproof.attacks.ccp import CCPFixed, CCPVariable
 from tintproof.auditing.plan import Plan
 from tintproof.report.statistics import Design, difference, rate, relative_drop
 

@@ -58,12 +58,12 @@ def test_rows_replay_every_prediction(model, colors, tmp_path):
 
 def test_batch_size_and_workers_change_nothing(model, tmp_path):
     colors = write_color_folders(tmp_path / "colors", 20)
-    names = ["ccp-fixed", "ccp-variable"]
+    names = ["ccp-fixed", "ccp-variable", "camera-matrix:leak=1,images=25", "ccp-worst:images=20"]
     one = audit(model, colors, tmp_path / "one", attacks=names, batch_size=7, workers=0)
     other = audit(model, colors, tmp_path / "other", attacks=names, batch_size=64, workers=3)
-    rows = [[row | {"confidence": 0} for row in read_rows(tmp_path / run)] for run in ("one", "other")]
+    rows = [[row | {"confidence": 0, "delta_e": 0} for row in read_rows(tmp_path / run)] for run in ("one", "other")]
     assert rows[0] == rows[1]
-    unsure = {"examples": {"__all__": {"original": {"confidence"}, "attacked": {"confidence"}}}}
+    unsure = {"examples": {"__all__": {"original": {"confidence"}, "attacked": {"confidence"}, "delta_e": True}}}
     for name in names:
         assert one.attacks[name].model_dump(exclude=unsure) == other.attacks[name].model_dump(exclude=unsure)
 
@@ -187,8 +187,9 @@ def test_two_jobs_cannot_share_a_folder(model, colors, tmp_path):
         (10, COLORS, ["bgr"], "breaks when colors shift"),
         (70, COLORS, ["identity"], "holds up under the color shifts tested"),
         (70, COLORS, ["identity", "ccp-variable"], "but breaks under harsher ones"),
+        (70, COLORS, ["identity", "fgsm:eps=255"], "holds up under the color shifts tested"),
         (2, COLORS, ["identity"], "6 images cannot settle"),
-        (70, ("green", "blue", "red"), ["identity"], "no better than guessing"),
+        (70, ("green", "blue", "red"), ["identity"], "Something is wrong with this set-up"),
     ],
 )
 def test_verdicts(model, tmp_path, per_class, names, attacks, headline):

@@ -9,6 +9,7 @@ import torch
 from toys import write_color_folders
 
 import tintproof
+from tintproof.attacks import ATTACKS, parse_attack
 from tintproof.models.architectures import build_network
 
 TOY = ["toys:ChannelMeans", "--size", "8", "--mean", "0", "--std", "1", "--classes", "red,green,blue"]
@@ -33,6 +34,23 @@ def test_audit_compare_and_perturb(cli, colors, tmp_path):
     assert (tmp_path / "a/compare.html").exists()
     cli("perturb", colors, tmp_path / "p", "--attack", "bgr", "--limit", 4)
     assert len(list((tmp_path / "p").rglob("*.png"))) == 4
+
+
+def test_the_gate_decides_the_exit_code(cli, colors, tmp_path):
+    audit = ["audit", *TOY, colors, "--out", tmp_path / "run", "--attack", "identity", "--attack", "bgr"]
+    assert "The gate failed 1 of 2 checks." in cli(*audit, "--max-drop", 20, expect=1)
+    assert "| bgr | drop | 66.7 |" in (tmp_path / "run/gate.md").read_text("utf-8")
+    assert "The gate passed." in cli("gate", tmp_path / "run", "--max-drop", "identity=20%")
+    assert "images would" in cli("gate", tmp_path / "run", "--max-drop", "identity=0.02", expect=3)
+    assert "no limit" in cli("gate", tmp_path / "run", expect=2)
+
+
+def test_attacks_lists_text_that_can_be_typed_back(cli):
+    lines = [line.strip() for line in cli("attacks").splitlines()]
+    assert all(f"{name} ({attack.kind})" in lines for name, attack in ATTACKS.items())
+    typed = [line for line in lines if "=" in line]
+    assert len(typed) > 10
+    assert all(parse_attack(line) == parse_attack(line.partition(":")[0]) for line in typed)
 
 
 def test_train_harden_and_audit_the_folder(cli, colors, tmp_path):
@@ -66,6 +84,10 @@ def test_the_demo_shows_before_and_after(cli, tmp_path, monkeypatch):
         ("audit TOY colors --device tpu", "--device tpu"),
         ("audit TOY colors --label-map red", "DATA_NAME=MODEL_NAME"),
         ("audit TOY colors --std 0", "std"),
+        ("audit TOY colors --suite all", "quick, standard, paper, full"),
+        ("audit TOY colors --max-drop grey=5%", "--max-drop names 'grey'"),
+        ("audit TOY colors/red --min-accuracy 80%", "needs labeled images"),
+        ("audit TOY colors --baseline empty", "not a finished run"),
         ("audit resnet18.a1_in1 colors", "resnet18.a1_in1k"),
         ("audit resnt18.a1_in1k colors", "Did you mean 'resnet18.a1_in1k'"),
         ("audit cifar_resnet56 colors", "--weights"),
@@ -119,6 +141,7 @@ def test_resnet56_on_cifar10_gives_the_reference_values(cli, real_data, tmp_path
     assert (report["images"], report["clean"]["accuracy"] * 100) == (10_000, pytest.approx(93.39, abs=0.03))
     assert accuracy["ccp-variable"] == pytest.approx(81.3, abs=1)
     assert accuracy["ccp-fixed"] == pytest.approx(81.3, abs=1)
+    assert accuracy["ccp-worst"] == pytest.approx(38, abs=5)
     assert accuracy["bgr"] == pytest.approx(85.65, abs=0.03)
     assert accuracy["grayscale"] == pytest.approx(87.7, abs=0.2)
     assert report["attacks"]["ccp-fixed"]["spread"]["between_matrices"] * 100 == pytest.approx(5.3, abs=1.5)

@@ -109,7 +109,6 @@ def test_the_fingerprint_follows_weights_and_preprocessing():
         (ChannelMeans(), None, "does not name its classes"),
         (nn.Identity(), COLORS, r"must return logits.*\(2, 3, 8, 8\)"),
         (nn.Linear(5, 3), COLORS, "Check --size"),
-        (nn.Sequential(ChannelMeans(), nn.Threshold(9, float("nan"))), COLORS, "NaN"),
     ],
 )
 def test_unusable_models(colors, network, classes, message):

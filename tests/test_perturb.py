@@ -44,6 +44,15 @@ def test_never_writes_among_its_input(colors, out):
         perturb(colors, colors / out, overwrite=True)
 
 
+def test_a_sweep_needs_one_strength_and_a_search_needs_a_model(colors, tmp_path):
+    for attack, remedy in (("exposure", "'exposure:stops=-2'"), ("mix-search", "Run it with audit")):
+        with pytest.raises(InputError, match=remedy):
+            perturb(colors, tmp_path / "out", attack)
+    assert json.loads(perturb(colors, tmp_path / "out", "exposure:stops=-2").read_text())["images"][0][
+        "parameters"
+    ] == [-2]
+
+
 def test_never_writes_outside_its_folder(colors, tmp_path):
     with pytest.raises(InputError, match="outside"):
         perturb(colors / "red", tmp_path / "out", split="../blue")

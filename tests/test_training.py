@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from toys import COLORS, write_color_folders
 
 import tintproof
 from tintproof import Batch, InputError, audit, train
-from tintproof.attacks import CCPVariable
+from tintproof.attacks.ccp import CCPVariable
 from tintproof.defense import loop
 from tintproof.defense.augment import move, recolor
 from tintproof.defense.optimizers import orthogonalize
@@ -139,6 +140,16 @@ def test_other_settings_do_not_resume(colors, tmp_path, change, named):
     with pytest.raises(InputError, match=f"other settings.*{named}.*--overwrite"):
         train("cifar_resnet20", colors, tmp_path / "m", **SMALL | change)
     assert train("cifar_resnet20", colors, tmp_path / "m", overwrite=True, **SMALL | change).classes
+
+
+@pytest.mark.parametrize(("augment", "used"), [((), "fgsm"), ("noise", "noise"), ("pgd:steps=2", "pgd")])
+def test_adversarial_training(colors, tmp_path, augment, used):
+    plain = train("cifar_resnet20", colors, tmp_path / "plain", defense="none", **SMALL)
+    model = train("cifar_resnet20", colors, tmp_path / "m", defense="adversarial", augment=augment, **SMALL)
+    provenance = json.loads((tmp_path / "m/tintproof.json").read_text())["provenance"]
+    assert [attack["name"] for attack in provenance["attacks"]] == [used]
+    assert model.fingerprint() != plain.fingerprint()
+    assert model.network.bn1.num_batches_tracked == 6  # The searches' queries left batch norm alone.
 
 
 def test_a_nan_loss_stops_training(colors, tmp_path):

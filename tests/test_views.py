@@ -8,7 +8,8 @@ from toys import PLAIN, ChannelMeans, write_color_folders
 from tintproof import audit, compare, load_model
 from tintproof.report.charts import Axis
 from tintproof.report.page import comparison_page
-from tintproof.report.terminal import comparison_view, plain, report_view
+from tintproof.report.terminal import comparison_view, report_view
+from tintproof.runtime.text import plain
 
 HOSTILE = ["<script>", "[red]x", "{{7}}&$x$"]
 
@@ -36,7 +37,7 @@ def printed(view):
 @pytest.fixture
 def run(tmp_path):
     model = load_model(ChannelMeans(), preprocessing=PLAIN, classes=HOSTILE)
-    audit(model, write_color_folders(tmp_path / "data", 5, HOSTILE), tmp_path / "run", attacks=["bgr", "ccp-fixed"])
+    audit(model, write_color_folders(tmp_path / "data", 5, HOSTILE), tmp_path / "run", suite="standard")
     return tmp_path / "run"
 
 

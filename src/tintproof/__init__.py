@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tintproof.attacks import Attack as Attack
+    from tintproof.attacks import Search as Search
+    from tintproof.attacks import Sweep as Sweep
     from tintproof.auditing.audit import audit as audit
     from tintproof.auditing.perturb import perturb as perturb
     from tintproof.batch import Batch as Batch
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from tintproof.models.onnx_export import export as export
     from tintproof.models.preprocessing import Preprocessing as Preprocessing
     from tintproof.report.comparison import compare as compare
+    from tintproof.report.gate import gate as gate
     from tintproof.report.record import Report as Report
     from tintproof.report.run_folder import load_report as load_report
     from tintproof.runtime.progress import Progress as Progress
@@ -35,9 +38,12 @@ _HOMES = {
     "RandomCCP": "transforms",
     "Recipe": "defense.recipe",
     "Report": "report.record",
+    "Search": "attacks",
+    "Sweep": "attacks",
     "audit": "auditing.audit",
     "compare": "report.comparison",
     "export": "models.onnx_export",
+    "gate": "report.gate",
     "harden": "defense.harden",
     "load_data": "data.sources",
     "load_model": "models.loading",

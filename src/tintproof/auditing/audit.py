@@ -12,14 +12,18 @@ import torch
 
 from tintproof.attacks.catalog import AttackChoice, resolve_attacks
 from tintproof.auditing.judge import Judge
-from tintproof.auditing.loop import measure
+from tintproof.auditing.loop import Loop
 from tintproof.auditing.plan import Plan
+from tintproof.auditing.validity import PROBE_IMAGES, check_model, check_results
+from tintproof.batch import Batch
 from tintproof.data.batches import stream_batches
+from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import match_classes, model_labels
 from tintproof.data.sources import Data, load_data
 from tintproof.errors import InputError, require_at_least
 from tintproof.models.classifier import Classifier
 from tintproof.models.loading import Model, load_model
+from tintproof.report.limits import Share, read_share
 from tintproof.report.record import DataInfo, ModelInfo, Provenance, Report, Settings
 from tintproof.report.run_folder import ROWS, RUN_FOLDER, write_report
 from tintproof.runtime.devices import pick_device
@@ -42,6 +46,7 @@ def audit(
     limit: int | None = None,
     label_map: Mapping[str, str] | None = None,
     restrict_classes: bool = False,
+    expect_accuracy: Share | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     workers: int | None = None,
@@ -61,18 +66,21 @@ def audit(
         limit: Audit a seeded sample of this many images.
         label_map: Class names in the data, each with the model's name for that class.
         restrict_classes: Let the model choose only among the classes that the data has.
+        expect_accuracy: The clean accuracy that you know the model to have. Missing it is a serious finding.
     """
     started = time.monotonic()
     require_at_least(1, trials=trials, batch_size=batch_size)
     chosen = resolve_attacks(attacks, suite, scale, bias)
+    expected = None if expect_accuracy is None else read_share("--expect-accuracy", expect_accuracy)
     with _run_folder(out, overwrite) as folder:
         everything = load_data(data, split)
         images = everything.sample(limit, seed)
         classifier = load_model(model)
         # Matched on the whole set, so that a sample neither hides a wrong name nor narrows the classes.
         matches = match_classes(everything, classifier.class_spellings(), label_map)
-        if restrict_classes and not matches:
-            raise InputError("--restrict-classes needs labeled data. Leave it out.")
+        if not matches and (restrict_classes or expected is not None):
+            option = "--restrict-classes" if restrict_classes else "--expect-accuracy"
+            raise InputError(f"{option} needs labeled data. Leave it out.")
         judge = Judge(classifier, pick_device(device), matches.values() if restrict_classes else None)
         batch_size = batch_size or _default_batch_size(classifier, judge.device)
         progress.note(f"Model: {classifier.name}, on {judge.device}")
@@ -86,11 +94,16 @@ def audit(
             passed_over=dict(images.passed_over),
             class_matches=matches,
         )
-        plans = {key: Plan.of(attack, len(images), trials) for key, attack in chosen.items()}
-        progress.start("Auditing", len(images) * (1 + sum(plan.passes for plan in plans.values())))
         prepare = classifier.preprocessing.geometry()
-        batches = stream_batches(images, model_labels(images, matches), prepare, batch_size, workers)
-        clean, results = measure(judge, batches, plans, seed, folder / ROWS, progress)
+
+        def stream(part: ImageSet) -> Iterator[Batch]:
+            batches = stream_batches(part, model_labels(part, matches), prepare, batch_size, workers)
+            return (batch.to(judge.device) for batch in batches)
+
+        plans = {key: Plan.of(attack, len(images), trials) for key, attack in chosen.items()}
+        findings = list(check_model(judge, list(stream(images.sample(PROBE_IMAGES, seed))), chosen, seed))
+        measured = Loop(judge, stream, batch_size, seed, progress).measure(images, plans, folder / ROWS)
+        findings += check_results(measured, judge.unanswered, expected)
 
         settings = Settings(
             seed=seed,
@@ -108,7 +121,9 @@ def audit(
             created=datetime.now(UTC),
             seconds=time.monotonic() - started,
         )
-        report = Report(images=len(images), clean=clean, attacks=results, provenance=provenance)
+        report = Report(
+            images=len(images), findings=findings, clean=measured.clean, attacks=measured.attacks, provenance=provenance
+        )
         if out is not None:
             write_report(report, folder)
     return report

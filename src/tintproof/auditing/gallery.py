@@ -1,4 +1,4 @@
-"""Keeps a few of the images that an attack broke."""
+"""What an audit keeps of the pixels: a few broken images, and histograms."""
 
 import base64
 import io
@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from tintproof.auditing.judge import Answers
-from tintproof.batch import Batch
-from tintproof.report.record import Example, View
+from tintproof.report.record import Example, Histogram, View
+from tintproof.report.rows import title_of
 from tintproof.report.statistics import Indices
 from tintproof.runtime.randomness import Draws
 
-_EXAMPLES = 8
+_EXAMPLES = 4
 _THUMBNAIL_SIDE = 160
+_BINS = 32
 
 
 class Seen(NamedTuple):
@@ -27,7 +30,10 @@ class Seen(NamedTuple):
 
 
 class Gallery:
-    """A seeded sample of the broken images: those with the lowest keys, whatever order they come in."""
+    """A seeded sample of the broken images, each at the mildest shift that broke it.
+
+    It keeps those with the lowest keys, so the order in which they come does not matter.
+    """
 
     def __init__(self, seed: int, attack: str, class_titles: Sequence[str]) -> None:
         self._seed, self._purpose, self._titles = seed, f"gallery/{attack}", class_titles
@@ -37,20 +43,18 @@ class Gallery:
     def examples(self) -> list[Example]:
         return [self._kept[key] for key in sorted(self._kept)]
 
-    def offer(self, batch: Batch, trials: Indices, clean: Seen, attacked: Seen) -> None:
-        broken = clean.answers.predictions != attacked.answers.predictions
-        if batch.labels is not None:
-            broken &= clean.answers.predictions == batch.labels.cpu().numpy()
-        keys = Draws.keyed(self._seed, self._purpose, 0, batch.ids).keys().tolist()
-        for row in np.flatnonzero(broken).tolist():
-            if keys[row] in self._kept or (len(self._kept) == _EXAMPLES and keys[row] > max(self._kept)):
+    def offer(
+        self, ids: Sequence[str], trials: Indices, distances: NDArray[np.float32], clean: Seen, attacked: Seen
+    ) -> None:
+        """`distances` is NaN for the images that did not break."""
+        keys = Draws.keyed(self._seed, self._purpose, 0, ids).keys().tolist()
+        for row in np.flatnonzero(~np.isnan(distances)).tolist():
+            key, distance = keys[row], float(distances[row])
+            if key in self._kept and self._kept[key].delta_e <= distance:
                 continue
-            self._kept[keys[row]] = Example(
-                image_id=batch.ids[row],
-                trial=int(trials[row]),
-                original=self._view(clean, row),
-                attacked=self._view(attacked, row),
-            )
+            if len(self._kept) < _EXAMPLES or key <= max(self._kept):
+                views = {"original": self._view(clean, row), "attacked": self._view(attacked, row)}
+                self._kept[key] = Example(image_id=ids[row], trial=int(trials[row]), delta_e=distance, **views)
             if len(self._kept) > _EXAMPLES:
                 del self._kept[max(self._kept)]
 
@@ -60,7 +64,18 @@ class Gallery:
         # No chroma subsampling: color is what the reader came to see.
         picture.save(jpeg := io.BytesIO(), "JPEG", quality=90, subsampling=0)
         return View(
-            prediction=self._titles[seen.answers.predictions[row]],
+            prediction=title_of(seen.answers.predictions[row], self._titles),
             confidence=float(seen.answers.confidences[row]),
             jpeg_base64=base64.b64encode(jpeg.getvalue()).decode(),
         )
+
+
+def count_levels(pixels: Tensor) -> Tensor:
+    """How many values `(3, bins)` fall in each range of levels."""
+    planes = (pixels // (256 // _BINS)).transpose(0, 1).flatten(1)
+    return torch.stack([plane.bincount(minlength=_BINS) for plane in planes]).cpu()
+
+
+def as_histogram(counts: Tensor) -> Histogram:
+    red, green, blue = (counts.double() / counts[0].sum()).round(decimals=5).tolist()
+    return Histogram(red=red, green=green, blue=blue)

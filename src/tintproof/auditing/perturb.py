@@ -6,10 +6,10 @@ from typing import Any
 
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
-from tintproof.attacks import Attack, resolve_attacks
+from tintproof.attacks import Attack, Search, Sweep, resolve_attacks
 from tintproof.data.batches import stream_pixels
 from tintproof.data.sources import Data, load_data
-from tintproof.errors import InputError, reason, require_at_least
+from tintproof.errors import InputError, reason, require_at_least, typed
 from tintproof.runtime.files import FolderFormat, PathLike, require_apart
 from tintproof.runtime.progress import SILENT, Progress
 from tintproof.runtime.randomness import Draws
@@ -39,6 +39,7 @@ def perturb(
     """
     require_at_least(0, trial=trial)
     (chosen,) = resolve_attacks(attack, scale=scale, bias=bias).values()
+    _require_one_image_each(chosen)
     images, out = load_data(data, split).sample(limit, seed), Path(out)
     require_apart(out, images.source)
     if out.resolve().is_relative_to(Path(images.source).resolve()):
@@ -64,6 +65,14 @@ def perturb(
         manifest |= {"attack": chosen.name, "settings": chosen.settings, "seed": seed, "trial": trial}
         (folder / MANIFEST).write_text(json.dumps({**manifest, "images": entries}), "utf-8")
     return out / MANIFEST
+
+
+def _require_one_image_each(attack: Attack) -> None:
+    if isinstance(attack, Search):
+        raise InputError(f"{attack.name} searches a model. Run it with audit, whose rows replay each image.")
+    if isinstance(attack, Sweep) and len(levels := attack.levels()) > 1:
+        example = ",".join(f"{name}={typed(value)}" for name, value in levels[0].position.items())
+        raise InputError(f"{attack.name} has several strengths. Choose one, as in '{attack.name}:{example}'.")
 
 
 def _earlier_entries(out: Path) -> set[str]:

@@ -1,10 +1,12 @@
-"""How many trials an attack gets, and which images each one sees."""
+"""Which images an attack gets, and in how many trials."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tintproof.attacks import Attack
+from tintproof.attacks import Attack, Search, Sweep
+from tintproof.data.imageset import ImageSet
+from tintproof.errors import InputError
 from tintproof.report.statistics import Indices
 from tintproof.runtime.randomness import Draws
 
@@ -16,22 +18,34 @@ _FEWEST_IMAGES_PER_MATRIX = 16
 
 @dataclass(frozen=True)
 class Plan:
-    """Every image is attacked once in each pass. A pass deals its images out among `trials_per_pass` trials."""
+    """Each of `images` images is attacked once in each pass. A pass deals them out among `trials_per_pass` trials."""
 
     attack: Attack
+    images: int
     passes: int = 1
     trials_per_pass: int = 1
 
     @classmethod
-    def of(cls, attack: Attack, images: int, trials: int | None) -> "Plan":
+    def of(cls, attack: Attack, available: int, trials: int | None) -> "Plan":
+        if isinstance(attack, Search) and attack.fit_size:
+            if available < 2:
+                raise InputError(f"{attack.name} learns on some images and is scored on others. Give at least two.")
+            available -= min(attack.fit_size, available // 2)
+        images = min(available, attack.sample_size or available)
+        if isinstance(attack, Sweep):
+            return cls(attack, images, len(attack.levels()))
         if attack.randomness == "none":
-            return cls(attack)
+            return cls(attack, images)
         if trials is not None or attack.randomness == "per-image":
-            return cls(attack, trials or 1)
+            return cls(attack, images, trials or 1)
         per_pass = min(max(1, images // _FEWEST_IMAGES_PER_MATRIX), _MOST_MATRICES)
-        return cls(attack, math.ceil(_FEWEST_MATRICES / per_pass), per_pass)
+        return cls(attack, images, math.ceil(_FEWEST_MATRICES / per_pass), per_pass)
 
     def trials(self, seed: int, number: int, ids: Sequence[str]) -> Indices:
         """The trial that each image falls in during pass `number`."""
         dealt = Draws.keyed(seed, "deal", number, ids).integers(self.trials_per_pass)
         return (number * self.trials_per_pass + dealt).numpy()
+
+    def fit_images(self, everything: ImageSet, count: int, seed: int) -> ImageSet:
+        """Up to `count` images that this plan does not score."""
+        return everything.take(everything.sample_order(seed)[self.images : self.images + count])

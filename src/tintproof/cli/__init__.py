@@ -2,7 +2,7 @@
 
 import typer
 
-from tintproof.cli import demo, fixing, measuring
+from tintproof.cli import demo, fixing, gating, measuring
 from tintproof.cli.console import with_exit_codes
 from tintproof.cli.options import Version
 
@@ -20,6 +20,8 @@ app.command()(with_exit_codes(demo.demo))
 app.command()(with_exit_codes(measuring.audit))
 app.command()(with_exit_codes(fixing.harden))
 app.command()(with_exit_codes(measuring.compare))
+app.command()(with_exit_codes(gating.gate))
+app.command()(with_exit_codes(measuring.attacks))
 app.command()(with_exit_codes(fixing.train))
 app.command()(with_exit_codes(measuring.perturb))
 app.command()(with_exit_codes(fixing.export))

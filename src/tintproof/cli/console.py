@@ -13,11 +13,11 @@ from rich import progress as bars
 from rich.console import Console, RenderableType
 
 from tintproof.errors import InputError
-from tintproof.report.terminal import plain
 from tintproof.runtime.progress import Progress
+from tintproof.runtime.text import plain
 
-# 1 is kept for a model that fails a check, so that a script never takes a crash for a result.
-BAD_INPUT, CRASHED, INTERRUPTED = 2, 70, 130
+# 1 is kept for a model that fails the gate, so that a script never takes a crash for a result.
+FAILED, BAD_INPUT, UNDECIDED, CRASHED, INTERRUPTED = 1, 2, 3, 70, 130
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -40,6 +40,8 @@ def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, N
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
         try:
             command(*args, **kwargs)
+        except typer.Exit:
+            raise
         except InputError as error:
             say(f"Error: {error}", "red", stderr=True)
             raise typer.Exit(BAD_INPUT) from error

@@ -8,7 +8,6 @@ from typer import Option
 import tintproof
 from tintproof.cli import options as o
 from tintproof.cli.console import TerminalProgress, say, show
-from tintproof.report.terminal import comparison_view, report_view
 
 MODEL = "resnet18.a1_in1k"
 PHOTOS = Path(__file__).parent.parent / "assets" / "photos"
@@ -25,6 +24,7 @@ def demo(
     """Audit a real model on bundled photos, then shield it and audit again."""
     from tintproof.models.folder import AUDITS
     from tintproof.report.run_folder import PAGE
+    from tintproof.report.terminal import comparison_view, report_view
 
     with TerminalProgress() as progress:
         result = tintproof.harden(

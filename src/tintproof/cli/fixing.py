@@ -8,7 +8,6 @@ from typer import Argument, Option
 import tintproof
 from tintproof.cli import options as o
 from tintproof.cli.console import TerminalProgress, say, show
-from tintproof.report.terminal import comparison_view
 
 Out = Annotated[Path, Option(metavar="FOLDER", help="The model folder to write. The same command resumes.")]
 
@@ -40,6 +39,7 @@ def harden(
     epochs: o.Epochs = None,
     augment: o.Augment = None,
     attacks: o.Attacks = None,
+    suite: o.Suite = None,
     trials: o.Trials = None,
     scale: o.Scale = None,
     bias: o.Bias = None,
@@ -49,6 +49,8 @@ def harden(
     device: o.Device = "auto",
 ) -> None:
     """Make a model withstand color shifts, and audit it before and after."""
+    from tintproof.report.terminal import comparison_view
+
     given = o.preprocessing(size, mean, std, crop_fraction)
     with TerminalProgress() as progress:
         result = tintproof.harden(
@@ -69,6 +71,7 @@ def harden(
             eval_data=eval_data,
             eval_limit=eval_limit,
             attacks=attacks,
+            suite=suite,
             trials=trials,
             seed=seed,
             workers=workers,
@@ -88,7 +91,10 @@ def train(
     architecture: Annotated[str, Argument(metavar="ARCH", help="cifar_quicknet, cifar_resnet56, or any timm name.")],
     data: o.Data,
     out: Out,
-    defense: Annotated[Literal["none", "ccp"], Option(help="ccp recolors a share of the images.")] = "ccp",
+    defense: Annotated[
+        Literal["none", "ccp", "adversarial"],
+        Option(help="ccp recolors a share of the images. adversarial attacks them with fgsm, or with --augment."),
+    ] = "ccp",
     overwrite: o.Overwrite = False,
     size: o.Size = None,
     mean: o.Mean = None,

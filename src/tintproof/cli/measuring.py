@@ -1,4 +1,4 @@
-"""The commands that measure: audit, compare and perturb."""
+"""The commands that measure: audit, compare and perturb, and the list of attacks."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,8 +8,9 @@ from typer import Argument, Option
 import tintproof
 from tintproof.cli import options as o
 from tintproof.cli.console import TerminalProgress, say, show
-from tintproof.report.terminal import comparison_view, report_view
-from tintproof.runtime.files import atomic_file, require_free
+from tintproof.cli.gating import enforce
+from tintproof.errors import typed
+from tintproof.runtime.files import atomic_file, require_apart, require_free
 
 
 def audit(
@@ -31,20 +32,36 @@ def audit(
         bool, o.option("Data", "Predict only among the data's classes.", "--restrict-classes")
     ] = False,
     attacks: o.Attacks = None,
-    suite: Annotated[str | None, o.option("Attacks", "A set of attacks. The default is quick.", metavar="NAME")] = None,
+    suite: o.Suite = None,
     trials: o.Trials = None,
     scale: o.Scale = None,
     bias: o.Bias = None,
+    expect_accuracy: Annotated[
+        str | None, o.option("Gate", "The clean accuracy that the model should have.", metavar="93%")
+    ] = None,
+    max_drop: o.MaxDrop = None,
+    min_accuracy: o.MinAccuracy = None,
+    max_flip_rate: o.MaxFlipRate = None,
+    baseline: o.Baseline = None,
+    max_regression: o.MaxRegression = None,
     seed: o.Seed = 0,
     batch_size: o.BatchSize = None,
     workers: o.Workers = None,
     device: o.Device = "auto",
 ) -> None:
     """Measure how a model's answers change when colors shift."""
+    from tintproof.attacks import resolve_attacks
+    from tintproof.report.gate import Gate
     from tintproof.report.run_folder import PAGE, RUN_FOLDER
+    from tintproof.report.terminal import report_view
 
     RUN_FOLDER.require_writable(out, overwrite)
     images = tintproof.load_data(data, split, labeled=not no_labels)
+    limits = Gate.read(max_drop, min_accuracy, max_flip_rate, baseline, max_regression)
+    chosen = resolve_attacks(attacks, suite, scale, bias).items()
+    limits.require_applicable(((key, each.name, each.kind) for key, each in chosen), images.labels is not None)
+    if baseline:
+        require_apart(out, baseline)
     given = o.preprocessing(size, mean, std, crop_fraction)
     with TerminalProgress() as progress:
         report = tintproof.audit(
@@ -59,6 +76,7 @@ def audit(
             limit=limit,
             label_map=o.label_pairs(label_map),
             restrict_classes=restrict_classes,
+            expect_accuracy=expect_accuracy,
             seed=seed,
             batch_size=batch_size,
             workers=workers,
@@ -68,6 +86,8 @@ def audit(
         )
     show(report_view(report))
     say(f"Report: {out / PAGE}")
+    if limits:
+        enforce(limits, out)
 
 
 def compare(
@@ -79,6 +99,7 @@ def compare(
     """Show the paired differences between two runs."""
     from tintproof.report.page import comparison_page
     from tintproof.report.run_folder import COMPARISON_PAGE, run_folder
+    from tintproof.report.terminal import comparison_view
 
     if out is not None:
         require_free(out, overwrite)
@@ -121,3 +142,17 @@ def perturb(
         )
     say(f"Images: {out}")
     say(f"Manifest: {manifest}")
+
+
+def attacks() -> None:
+    """List every attack with its default settings, and the suites."""
+    from tintproof.attacks import ATTACKS, SUITES
+
+    for name, attack in ATTACKS.items():
+        say(f"{name} ({attack.kind})", "bold")
+        say(f"    {attack.description()}")
+        if settings := ",".join(f"{key}={typed(value)}" for key, value in attack().settings.items()):
+            say(f"    {name}:{settings}", "dim")
+    for suite, names in SUITES.items():
+        say(f"\n--suite {suite}", "bold")
+        show(", ".join(names))

@@ -51,11 +51,12 @@ Attacks = Annotated[
     list[str] | None,
     option(
         "Attacks",
-        "ccp-variable, ccp-fixed, grayscale, bgr or identity, as in 'ccp-fixed:scale=1,bias=30'. Repeatable.",
+        "One from `tintproof attacks`, as in 'ccp-fixed:scale=1,bias=30'. Repeatable.",
         "--attack",
         metavar="NAME",
     ),
 ]
+Suite = Annotated[str | None, option("Attacks", "quick, standard (audit's default), paper or full.", metavar="NAME")]
 Trials = Annotated[
     int | None,
     option("Attacks", "Full passes for each random attack. The paper makes 30; the default is about one.", metavar="N"),
@@ -66,6 +67,13 @@ Bias = Annotated[float | None, option("Attacks", "CCP's bias, in 0..255 levels. 
 Recipe = Annotated[Path | None, option("Training", "A TOML file of training settings.", metavar="FILE")]
 Epochs = Annotated[int | None, option("Training", "Passes over the training images.", metavar="N")]
 Augment = Annotated[list[str] | None, option("Training", "An attack to train on. Repeatable.", metavar="NAME")]
+
+_SCOPED = "For all attacks, or as ATTACK=5% or KIND=5%. Repeatable."
+MaxDrop = Annotated[list[str] | None, option("Gate", f"The largest drop in accuracy. {_SCOPED}", metavar="5%")]
+MinAccuracy = Annotated[list[str] | None, option("Gate", "The lowest accuracy. Likewise.", metavar="80%")]
+MaxFlipRate = Annotated[list[str] | None, option("Gate", "The highest flip rate. Likewise.", metavar="10%")]
+Baseline = Annotated[Path | None, option("Gate", "An earlier run that this one must keep up with.", metavar="RUN")]
+MaxRegression = Annotated[str | None, option("Gate", "How far behind it may fall. The default is 2%.", metavar="2%")]
 
 Seed = Annotated[int, option("Running", "Decides every random draw.", metavar="N")]
 BatchSize = Annotated[int | None, option("Running", "Images in each batch.", metavar="N")]

@@ -62,7 +62,11 @@ class ImageSet:
         require_at_least(1, limit=limit)
         if limit is None or limit >= len(self):
             return self
-        return self.take(self._shuffled(seed, "sample")[:limit])
+        return self.take(self.sample_order(seed)[:limit])
+
+    def sample_order(self, seed: int) -> Indices:
+        """Positions in the order in which samples take them."""
+        return self._shuffled(seed, "sample")
 
     def hold_out(self, count: int, seed: int) -> tuple["ImageSet", "ImageSet"]:
         """Split into the remaining images and `count` held-out ones."""

@@ -1,14 +1,23 @@
 """Batched augmentation, with every choice keyed on the image and the epoch."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tintproof.attacks import Attack
+from tintproof.attacks import Attack, Search
+from tintproof.attacks.oracle import Oracle
 from tintproof.defense.loop import Step
 from tintproof.defense.recipe import Recipe
+
+
+class Opponent(NamedTuple):
+    """What a search needs: the model as it is now, and the answers to take from it."""
+
+    oracle: Oracle
+    targets: Tensor
 
 
 def move(step: Step, recipe: Recipe) -> Tensor:
@@ -27,7 +36,9 @@ def move(step: Step, recipe: Recipe) -> Tensor:
     return pixels
 
 
-def recolor(pixels: Tensor, step: Step, recipe: Recipe, attacks: Sequence[Attack]) -> Tensor:
+def recolor(
+    pixels: Tensor, step: Step, recipe: Recipe, attacks: Sequence[Attack], opponent: Opponent | None = None
+) -> Tensor:
     """Shift a share of the uint8 pixels, each image by one of the attacks."""
     if not attacks:
         return pixels
@@ -40,7 +51,12 @@ def recolor(pixels: Tensor, step: Step, recipe: Recipe, attacks: Sequence[Attack
     pixels = pixels.clone()
     for number, attack in enumerate(attacks):
         if (rows := chosen & (picks == number)).any():
-            pixels[rows] = attack.render(pixels[rows], attack.draw(draws[rows.numpy()]))
+            own = draws[rows.numpy()]
+            if isinstance(attack, Search) and opponent:
+                parameters = attack.run(pixels[rows], opponent.targets[rows], opponent.oracle, own).worst
+            else:
+                parameters = attack.draw(own)
+            pixels[rows] = attack.render(pixels[rows], parameters)
     return pixels
 
 

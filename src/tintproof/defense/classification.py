@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tintproof.attacks import Attack
+from tintproof.attacks.oracle import Oracle
 from tintproof.color.pixels import to_float
 from tintproof.data.pixel_cache import PixelCache
-from tintproof.defense.augment import move, recolor, shrink
+from tintproof.defense.augment import Opponent, move, recolor, shrink
 from tintproof.defense.loop import Step, Trainer
 from tintproof.defense.recipe import Recipe
 from tintproof.models.classifier import Classifier
@@ -35,15 +36,25 @@ def fit_network(
         model.network.requires_grad_(True)  # Frozen whole, for serving. A partly frozen network stays so.
     distilled = recipe.distillation if teacher else 0.0
 
+    def as_deployed(images: Tensor) -> Tensor:
+        """A search's queries must not move batch norm's statistics."""
+        training = [part for part in model.modules() if part.training]
+        logits: Tensor = model.eval()(images)
+        for part in training:
+            part.training = True
+        return logits
+
     def loss_at(step: Step) -> Tensor:
-        clean = move(step, recipe)
-        logits = model(shrink(to_float(recolor(clean, step, recipe, attacks)), step, recipe))
+        clean, labels = move(step, recipe), step.batch.labels
+        with torch.no_grad():
+            wanted = teacher(to_float(clean)) if teacher and distilled else None
+        targets = wanted.argmax(1) if labels is None and wanted is not None else labels
+        opponent = None if targets is None else Opponent(Oracle(as_deployed, len(clean)), targets)
+        logits = model(shrink(to_float(recolor(clean, step, recipe, attacks, opponent)), step, recipe))
         loss: Tensor = logits.new_zeros(())
-        if step.batch.labels is not None and distilled < 1:
-            loss += (1 - distilled) * F.cross_entropy(logits, step.batch.labels, label_smoothing=recipe.label_smoothing)
-        if teacher and distilled:
-            with torch.no_grad():
-                wanted = teacher(to_float(clean))
+        if labels is not None and distilled < 1:
+            loss += (1 - distilled) * F.cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)
+        if wanted is not None:
             loss += distilled * _divergence(logits, wanted)
         return loss
 

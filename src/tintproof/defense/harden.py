@@ -66,6 +66,7 @@ def harden(
     eval_data: Data | None = None,
     eval_limit: int | None = None,
     attacks: AttackChoice | None = None,
+    suite: str | None = None,
     trials: int | None = None,
     seed: int = 0,
     workers: int | None = None,
@@ -83,17 +84,17 @@ def harden(
         augment: The attacks that a fine-tune recolors with, at `scale` and `bias`.
         recipe: Changes to the fine-tune or, for `"shield"`, to the shield's fit. So are `epochs` and `batch_size`.
         eval_data: Images to audit on. The default is the validation or test split, or else held-out images.
-        attacks: What to audit with, for `trials` trials, on at most `eval_limit` images.
+        attacks: What to audit with, on at most `eval_limit` images. The default `suite` here is `"quick"`.
     """
     original, out, target = load_model(model), Path(out), pick_device(device)
     _require_possible(method, original, data)
     require_at_least(1, trials=trials, eval_limit=eval_limit)
-    resolve_attacks(attacks, scale=scale, bias=bias)  # Fail now and not after training.
+    suite = suite or (None if attacks else "quick")
+    resolve_attacks(attacks, suite, scale, bias)  # Fail now and not after training.
     recolorings = training_attacks(augment, scale, bias)
     recipes = _recipes(method, recipe, epochs=epochs, batch_size=batch_size)
     training, evaluation, note = divide(data, split, eval_data, seed, labeled)
-    for source in (*original.sources, *(images.source for images in (training, evaluation) if images)):
-        require_apart(out, source)
+    require_apart(out, *original.sources, *(images.source for images in (training, evaluation) if images))
 
     with MODEL_FOLDER.writing(out, overwrite) as draft:
         hardened = original.working_copy(target)
@@ -126,7 +127,13 @@ def harden(
 
         comparison = None
         if evaluation:
-            options: dict[str, Any] = {"attacks": attacks, "trials": trials, "scale": scale, "bias": bias}
+            options: dict[str, Any] = {
+                "attacks": attacks,
+                "suite": suite,
+                "trials": trials,
+                "scale": scale,
+                "bias": bias,
+            }
             options |= {"limit": eval_limit, "label_map": _within(evaluation, label_map), "seed": seed}
             options |= {"workers": workers, "device": device, "progress": progress}
             audit(original, evaluation, draft / AUDITS / "before", **options)

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from tintproof.attacks import Attack, resolve_attacks
+from tintproof.attacks import Attack, Search, resolve_attacks
 from tintproof.attacks.catalog import AttackChoice
 from tintproof.color.pixels import to_float
 from tintproof.data.labels import model_labels
@@ -28,7 +28,7 @@ from tintproof.runtime.progress import SILENT, Progress
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.runtime.versions import software_versions
 
-Defense = Literal["none", "ccp"]
+Defense = Literal["none", "ccp", "adversarial"]
 
 _WHITENING_SAMPLE_PIXELS = 2_000_000
 
@@ -61,14 +61,15 @@ def train(
     Args:
         architecture: `cifar_quicknet`, `cifar_resnet56` or another of ours, or any timm name.
         defense: `"ccp"` recolors a share of the images with `ccp-variable`, at `scale` and `bias`.
+            `"adversarial"` attacks that share with `fgsm`, or instead with `augment`, such as `"noise"`.
         augment: More attacks to recolor with.
         recipe: A TOML file, a mapping or a Recipe, laid over the built-in one.
     """
     if defense not in get_args(Defense):
         raise InputError(f"There is no defense '{defense}'. Choose from: {', '.join(get_args(Defense))}.")
     out, target = Path(out), pick_device(device)
-    attacks = training_attacks("ccp-variable" if defense == "ccp" else (), scale, bias)
-    attacks += training_attacks(augment, scale, bias)
+    own = {"none": (), "ccp": "ccp-variable", "adversarial": () if augment else "fgsm"}[defense]
+    attacks = training_attacks(own, scale, bias) + training_attacks(augment, scale, bias)
     built_in = "quicknet" if architecture == "cifar_quicknet" else "scratch"
     plan = resolve_recipe(built_in, recipe, epochs=epochs, batch_size=batch_size)
     images = load_data(data, split, prefer=TRAINING_SPLITS).sample(limit, seed)
@@ -106,7 +107,11 @@ def train(
 
 
 def training_attacks(choice: AttackChoice, scale: float | None, bias: float | None) -> list[Attack]:
-    return list(resolve_attacks(choice, scale=scale, bias=bias).values()) if choice else []
+    attacks = list(resolve_attacks(choice, scale=scale, bias=bias).values()) if choice else []
+    for attack in attacks:
+        if isinstance(attack, Search) and attack.fit_size:
+            raise InputError(f"{attack.name} is fitted to a finished model. Train on mix-search instead.")
+    return attacks
 
 
 def describe(attacks: list[Attack]) -> list[dict[str, Any]]:

@@ -66,7 +66,7 @@ class Classifier(nn.Module):
             ) from error
         # Channels-last is faster, but breaks code that calls `view`. timm's networks are written for it.
         if timm_config(self.network):
-            duplicate.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            duplicate.to(memory_format=torch.channels_last)
         return duplicate
 
     def count_outputs(self) -> int:

@@ -31,7 +31,9 @@ class Comparison(Record):
     # How often the two models disagree on clean images. None if their classes differ.
     clean_answers_changed: float | None
     clean_answers_changed_ci95: Interval | None
+    # A sweep's change is averaged over its levels, which are also given one by one.
     attacks: dict[str, Change]
+    levels: dict[str, dict[str, Change]] = Field(repr=False)
     unpaired: list[str]
 
     def tone_of(self, change: Change) -> Tone:

@@ -8,7 +8,7 @@ from tintproof.report.changes import Change, Comparison
 from tintproof.report.record import AttackResult, Report
 from tintproof.report.rows import Outcomes, RowReader
 from tintproof.report.run_folder import ROWS, load_report, run_folder
-from tintproof.report.statistics import difference, rate
+from tintproof.report.statistics import Indices, difference, rate
 from tintproof.runtime.files import PathLike
 
 
@@ -20,29 +20,41 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
     old_rows, new_rows = (RowReader(run_folder(run) / ROWS) for run in (before, after))
     measure: Literal["accuracy", "flip_rate"] = "accuracy" if first.labeled else "flip_rate"
 
-    attacks = {}
+    attacks, levels = {}, {}
     for old_key, new_key in pairs.items():
-        shared = first.attacks[old_key].randomness == "shared"
-        attacks[old_key] = _change(old_rows.outcomes(old_key, shared), new_rows.outcomes(new_key, shared))
+        result = first.attacks[old_key]
+        shared = result.randomness == "shared"
+        old, new = old_rows.outcomes(old_key, shared), new_rows.outcomes(new_key, shared)
+        attacks[old_key] = _change(old, new)
+        if result.sweep:
+            levels[old_key] = {
+                result.sweep.levels[at].label: change for at, change in _changes_by(old.trials, old, new)
+            }
 
     old, new = old_rows.outcomes(), new_rows.outcomes()
     titles = first.provenance.model.classes
     same_classes = titles == second.provenance.model.classes
     changed = rate(old.clean != new.clean, old.design) if same_classes else None
-    parts = zip(old.split_by(old.classes), new.split_by(old.classes), strict=True)
+    per_class = _changes_by(old.classes, old, new) if first.labeled else ()
     return Comparison(
         before=first.provenance,
         after=second.provenance,
         images=first.images,
         measure=measure,
         clean=_change(old, new) if first.labeled else None,
-        clean_per_class={titles[label]: _change(a, b) for (label, a), (_, b) in parts if first.labeled},
+        clean_per_class={titles[label]: change for label, change in per_class},
         clean_answers_changed=changed and changed.value,
         clean_answers_changed_ci95=changed and changed.interval,
         attacks=attacks,
+        levels=levels,
         unpaired=[key for key in first.attacks if key not in pairs]
         + [key for key in second.attacks if key not in pairs.values()],
     )
+
+
+def _changes_by(keys: Indices, old: Outcomes, new: Outcomes) -> Iterator[tuple[int, Change]]:
+    for (key, before), (_, after) in zip(old.split_by(keys), new.split_by(keys), strict=True):
+        yield key, _change(before, after)
 
 
 def _change(old: Outcomes, new: Outcomes) -> Change:

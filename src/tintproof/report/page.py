@@ -2,12 +2,14 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from tintproof.errors import typed
 from tintproof.report import figures
 from tintproof.report.changes import Comparison, verdict_on_change
-from tintproof.report.charts import Axis
+from tintproof.report.charts import Axis, Curve, histogram_lines, level_of, search_curve, sweep_curve
 from tintproof.report.record import AttackResult, ClassScores, Report
-from tintproof.report.verdict import KIND_TITLES, by_kind, tone_of, verdict_on
+from tintproof.report.verdict import GROUP_TITLES, grouped, tone_of, verdict_on
 
+_MOST_OPENED = 4
 _MOST_CLASSES = 10
 _MOST_COMPARED_CLASSES = 30
 
@@ -18,24 +20,30 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters.update(points=figures.points, percent=figures.percent, span=figures.span, counted=figures.count)
+_templates.filters.update(
+    points=figures.points, percent=figures.percent, span=figures.span, counted=figures.count, setting=typed
+)
+_templates.globals.update(tone_of=tone_of, level_of=level_of, histogram_lines=histogram_lines)
 
 
 def report_page(report: Report) -> str:
-    results = report.attacks.values()
-    classes = {key: _hardest_hit(result) for key, result in report.attacks.items()}
-    if report.clean.ci95:
-        axis = Axis.around([report.clean.ci95, *(result.ci95 for result in results if result.ci95)])
-    else:
-        axis = Axis.around((result.flip_rate_ci95 for result in results), 0)
+    groups, results = grouped(report), report.attacks.items()
+    closeups = {key: _hardest_hit(result) for group in groups.values() for key, result in _worst_first(group)}
+    sweeps = [sweep_curve(key, result, result.sweep) for key, result in results if result.sweep]
+    searches = [search_curve(key, result) for key, result in results if result.search and result.search.budget > 2]
+    intervals = [report.clean.ci95 or (0, 0), *(level_of(result)[1] for _, result in results)]
     return _templates.get_template("report.html").render(
         report=report,
         verdict=verdict_on(report),
-        groups={KIND_TITLES[kind]: group for kind, group in by_kind(report).items()},
-        tone_of=tone_of,
-        axis=axis,
-        classes=classes,
-        class_axis=Axis.around((scores.harm[1] for shown in classes.values() for scores in shown), 0),
+        groups={GROUP_TITLES[name]: group for name, group in groups.items()},
+        axis=Axis.around(intervals),
+        sweeps=sweeps,
+        sweep_axis=_shared_axis(sweeps),
+        searches=searches,
+        search_axis=_shared_axis(searches),
+        closeups=closeups,
+        class_axes={key: Axis.around((each.harm[1] for each in classes), 0) for key, classes in closeups.items()},
+        opened=closeups if len(closeups) <= _MOST_OPENED else [_worst_first(group)[0][0] for group in groups.values()],
     )
 
 
@@ -50,6 +58,15 @@ def comparison_page(comparison: Comparison, note: str = "") -> str:
         classes=classes,
         class_axis=Axis.around((change.ci95 for _, change in classes), 0),
     )
+
+
+def _worst_first(group: dict[str, AttackResult]) -> list[tuple[str, AttackResult]]:
+    return sorted(group.items(), key=lambda item: -item[1].harm[1][0])
+
+
+def _shared_axis(curves: list[Curve]) -> Axis | None:
+    intervals = [point.interval for curve in curves for point in curve.points if point.interval]
+    return Axis.around(intervals, *(curve.clean for curve in curves)) if curves else None
 
 
 def _hardest_hit(result: AttackResult) -> list[ClassScores]:

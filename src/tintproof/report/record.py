@@ -79,21 +79,90 @@ class Example(Record):
 
     image_id: str
     trial: int
+    delta_e: float
     original: View
     attacked: View
 
 
+class Destination(Record):
+    """A class that changed answers became, and its share of all `flips`."""
+
+    name: str
+    flips: int
+    share: float
+    ci95: Interval
+
+
+class Histogram(Record):
+    """The share of each channel's values in equal ranges of levels."""
+
+    red: list[float]
+    green: list[float]
+    blue: list[float]
+
+
+class LevelScores(Scores):
+    label: str
+    position: dict[str, Any]
+
+
+class Break(Record):
+    """The level that broke an image with the least change in color, as mean CIEDE2000."""
+
+    image_id: str
+    level: int
+    delta_e: float
+
+
+class SweepResult(Record):
+    levels: list[LevelScores]
+    worst: int
+    neutral: dict[str, float]
+    smallest_breaks: list[Break]
+
+    @property
+    def worst_level(self) -> LevelScores:
+        return self.levels[self.worst]
+
+
+class QueryScores(Scores):
+    queries: int
+
+
+class SearchResult(Record):
+    budget: int
+    mean_queries: float
+    curve: list[QueryScores]
+
+
 class AttackResult(Scores):
+    """A sweep's trials are its levels, and its other figures are those of its worst level."""
+
     name: str
     description: str
     kind: Kind
+    about_color: bool
     settings: dict[str, Any]
     randomness: Literal["none", "per-image", "shared"]
     trials: list[float] | None = Field(repr=False)
     trial_flip_rates: list[float] = Field(repr=False)
-    spread: Spread | None
+    spread: Spread | None = None
+    sweep: SweepResult | None = Field(None, repr=False)
+    search: SearchResult | None = Field(None, repr=False)
     per_class: list[ClassScores] = Field(repr=False)
+    flips_to: list[Destination] = Field(repr=False)
+    histogram_before: Histogram = Field(repr=False)
+    histogram_after: Histogram = Field(repr=False)
     examples: list[Example] = Field(repr=False)
+
+
+class Finding(Record):
+    """A doubt about the audit itself. After a serious one, its figures say little about color."""
+
+    code: str
+    serious: bool
+    message: str
+    remedy: str
 
 
 class ModelInfo(Record):
@@ -133,10 +202,11 @@ class Provenance(Record):
 
 
 class Report(Record):
-    """The result of an audit. The terminal table and the page are views of it."""
+    """The result of an audit. The terminal table, the page and the gate are views of it."""
 
     schema_version: Literal[1] = 1
     images: int
+    findings: list[Finding]
     clean: CleanResult
     attacks: dict[str, AttackResult]
     provenance: Provenance

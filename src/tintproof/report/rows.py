@@ -1,7 +1,7 @@
 """rows.parquet: one row for each prediction of a run. Every statistic is computed from it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,10 @@ from tintproof.errors import InputError, reason
 from tintproof.report.record import SCHEMA_VERSION
 from tintproof.report.statistics import Design, Hits, Indices
 
+Floats = NDArray[np.float32]
+
 CLEAN = "clean"
+NO_ANSWER = -1  # The prediction where the model's outputs were NaN.
 
 SCHEMA = pa.schema(
     {
@@ -26,36 +29,54 @@ SCHEMA = pa.schema(
         "prediction": pa.int32(),
         "confidence": pa.float32(),
         "parameters": pa.list_(pa.float32()),
+        "queries": pa.int32(),
+        "delta_e": pa.float32(),
     },
     metadata={"schema_version": str(SCHEMA_VERSION)},
 )
 
-_ROWS_PER_GROUP = 2**16
+_BYTES_PER_GROUP = 2**23
+
+
+def title_of(output: int, titles: Sequence[str]) -> str:
+    return "no answer" if output == NO_ANSWER else titles[output]
 
 
 class RowWriter:
     def __init__(self, path: Path) -> None:
         self._file = pq.ParquetWriter(path, SCHEMA, compression="zstd")
         self._waiting: list[pa.RecordBatch] = []
-        self._waiting_rows = 0
+        self._waiting_bytes = 0
 
     def add(
         self,
         attack: str,
-        trials: Indices,
         ids: Sequence[str],
         labels: Indices | None,
         predictions: Indices,
-        confidences: NDArray[np.float32],
-        parameters: NDArray[np.float32],
+        confidences: Floats,
+        trials: Indices | None = None,
+        parameters: Floats | None = None,
+        queries: Indices | None = None,
+        distances: Floats | None = None,
     ) -> None:
         count = len(ids)
-        each_row = pa.ListArray.from_arrays(np.arange(count + 1) * (parameters.size // count), parameters.ravel())
-        known = [None] * count if labels is None else labels
-        columns = [[attack] * count, trials, ids, known, predictions, confidences, each_row]
-        self._waiting.append(pa.record_batch(columns, schema=SCHEMA))
-        self._waiting_rows += count
-        if self._waiting_rows >= _ROWS_PER_GROUP:
+        flat = np.empty(0, np.float32) if parameters is None else parameters.ravel()
+        columns = {
+            "attack": [attack] * count,
+            "trial": [0] * count if trials is None else trials,
+            "image_id": ids,
+            "label": labels,
+            "prediction": predictions,
+            "confidence": confidences,
+            "parameters": pa.ListArray.from_arrays(np.arange(count + 1) * (flat.size // count), flat),
+            "queries": queries,
+            "delta_e": None if distances is None else pa.array(distances, mask=np.isnan(distances)),
+        }
+        filled = [[None] * count if values is None else values for values in columns.values()]
+        self._waiting.append(pa.record_batch(filled, schema=SCHEMA))
+        self._waiting_bytes += self._waiting[-1].nbytes
+        if self._waiting_bytes >= _BYTES_PER_GROUP:
             self._flush()
 
     def close(self) -> None:
@@ -65,7 +86,7 @@ class RowWriter:
     def _flush(self) -> None:
         if self._waiting:
             self._file.write_table(pa.Table.from_batches(self._waiting))
-        self._waiting, self._waiting_rows = [], 0
+        self._waiting, self._waiting_bytes = [], 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +98,8 @@ class Outcomes:
     labels: Indices | None
     clean: Indices
     attacked: Indices
+    queries: Indices
+    distances: Floats  # NaN unless the attack broke the image.
     shared_draws: bool
 
     @property
@@ -99,30 +122,41 @@ class Outcomes:
     def classes(self) -> Indices:
         return self.clean if self.labels is None else self.labels
 
+    def take(self, rows: Indices) -> "Outcomes":
+        columns: dict[str, Any] = {
+            name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)
+        }
+        return replace(self, **columns)
+
     def split_by(self, keys: Indices) -> Iterator[tuple[int, "Outcomes"]]:
         order = np.argsort(keys, kind="stable")
         distinct, starts = np.unique(keys[order], return_index=True)
-        for key, rows in zip(distinct, np.split(order, starts[1:]), strict=True):
-            labels = None if self.labels is None else self.labels[rows]
-            columns = self.images[rows], self.trials[rows], labels, self.clean[rows], self.attacked[rows]
-            yield int(key), Outcomes(*columns, self.shared_draws)
+        return zip(distinct.tolist(), map(self.take, np.split(order, starts[1:])), strict=True)
 
 
 class RowReader:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._clean = self._read(CLEAN, "image_id", "label", "prediction")
+        self._clean = self._read(CLEAN, "image_id", "label", "prediction").combine_chunks()
+
+    def image_ids(self, images: Indices) -> list[str]:
+        return list(self._clean["image_id"].take(images).to_pylist())
 
     def outcomes(self, attack: str = CLEAN, shared_draws: bool = False) -> Outcomes:
-        rows = self._read(attack, "image_id", "trial", "prediction")
-        images = _integers(pc.index_in(rows["image_id"], self._clean["image_id"].combine_chunks()))
-        trials = _integers(rows["trial"])
+        rows = self._read(attack, "image_id", "trial", "prediction", "queries", "delta_e")
+        images, trials = _integers(pc.index_in(rows["image_id"], self._clean["image_id"])), _integers(rows["trial"])
+        outcomes = Outcomes(
+            images=images,
+            trials=trials,
+            labels=None if self._clean["label"].null_count else _integers(self._clean["label"])[images],
+            clean=_integers(self._clean["prediction"])[images],
+            attacked=_integers(rows["prediction"]),
+            queries=_integers(rows["queries"].fill_null(0)),
+            distances=np.asarray(rows["delta_e"], dtype=np.float32),
+            shared_draws=shared_draws,
+        )
         # The file's order depends on the batch size. This one does not.
-        order = np.lexsort((images, trials))
-        images = images[order]
-        labels = None if self._clean["label"].null_count else _integers(self._clean["label"])[images]
-        clean, attacked = _integers(self._clean["prediction"])[images], _integers(rows["prediction"])[order]
-        return Outcomes(images, trials[order], labels, clean, attacked, shared_draws)
+        return outcomes.take(np.lexsort((images, trials)))
 
     def _read(self, attack: str, *columns: str) -> pa.Table:
         try:

@@ -9,7 +9,8 @@ from tintproof.report.record import SCHEMA_VERSION, Report
 from tintproof.runtime.files import FolderFormat, PathLike
 
 REPORT, ROWS, PAGE, COMPARISON_PAGE = "report.json", "rows.parquet", "report.html", "compare.html"
-RUN_FOLDER = FolderFormat("run", REPORT, (ROWS, PAGE, COMPARISON_PAGE))
+GATE_SUMMARY = "gate.md"
+RUN_FOLDER = FolderFormat("run", REPORT, (ROWS, PAGE, COMPARISON_PAGE, GATE_SUMMARY))
 
 
 def write_report(report: Report, folder: Path) -> None:

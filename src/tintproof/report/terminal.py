@@ -1,22 +1,22 @@
 """Reports and comparisons for the terminal."""
 
+from collections.abc import Iterable
+
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from tintproof.report import gate_summary
 from tintproof.report.changes import Change, Comparison, verdict_on_change
 from tintproof.report.figures import points
-from tintproof.report.record import AttackResult, Interval, Report
-from tintproof.report.verdict import Verdict, by_kind, verdict_on
+from tintproof.report.gate import Decision
+from tintproof.report.record import AttackResult, Finding, Interval, Report
+from tintproof.report.verdict import Verdict, grouped, verdict_on
+from tintproof.runtime.text import plain
 
 _TONE_STYLES = {"good": "bold green", "unclear": "bold yellow", "bad": "bold red"}
 _MOST_CLASSES = 10
-
-
-def plain(text: object, style: str = "") -> Text:
-    """Users' text as text: no markup, and no control characters that a terminal would obey."""
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text)), style)
 
 
 def report_view(report: Report) -> RenderableType:
@@ -24,14 +24,25 @@ def report_view(report: Report) -> RenderableType:
     table = _table("Attack", *headers)
     if report.labeled:
         table.add_row("clean", _cell(report.clean.accuracy, report.clean.ci95), "", "", f"{report.images:,}")
-    for group in by_kind(report).values():
+    for group in grouped(report).values():
         table.add_section()
         for key, result in group.items():
             labeled = [_cell(result.accuracy, result.ci95), _cell(result.drop, result.drop_ci95)]
             flipped = _cell(result.flip_rate, result.flip_rate_ci95)
-            table.add_row(plain(key), *labeled * report.labeled, flipped, f"{result.images:,}")
+            table.add_row(_attack_name(key, result), *labeled * report.labeled, flipped, f"{result.images:,}")
     spreads = [plain(line, "dim") for key, result in report.attacks.items() if (line := _spread(key, result))]
-    return Group(table, *spreads, "", _verdict(verdict_on(report)))
+    doubts = _findings(finding for finding in report.findings if not finding.serious)
+    return Group(table, *spreads, *doubts, "", _verdict(verdict_on(report)))
+
+
+def gate_view(decision: Decision) -> RenderableType:
+    table = Table(*gate_summary.HEADERS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    styles = {"passed": "green", "undecided": "yellow", "failed": "red"}
+    for check in decision.checks:
+        *figures, outcome = gate_summary.cells(check)
+        table.add_row(*map(plain, figures), plain(outcome, styles[outcome]))
+    headline = plain(gate_summary.headline(decision), f"bold {styles[decision.outcome]}")
+    return Group(table, *_findings(decision.findings), headline)
 
 
 def comparison_view(comparison: Comparison) -> RenderableType:
@@ -43,6 +54,14 @@ def comparison_view(comparison: Comparison) -> RenderableType:
         cut = f", worst {_MOST_CLASSES}" if len(classes) > _MOST_CLASSES else ""
         tables.append(_changes(f"Clean accuracy % by class{cut}", classes[:_MOST_CLASSES]))
     return Group(*tables, _verdict(verdict_on_change(comparison)))
+
+
+def _attack_name(key: str, result: AttackResult) -> Text:
+    return plain(key) + (Text("\n") + plain(f" {result.sweep.worst_level.label}", "dim") if result.sweep else "")
+
+
+def _findings(findings: Iterable[Finding]) -> list[Text]:
+    return [plain(f"{finding.message} {finding.remedy}", "yellow") for finding in findings]
 
 
 def _changes(title: str, changes: list[tuple[str, Change]]) -> Table:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tintproof.report.figures import count, percent, points, span
-from tintproof.report.record import AttackResult, Kind, Report, Scores
+from tintproof.report.record import AttackResult, Report, Scores
 
 Tone = Literal["good", "unclear", "bad"]
 
@@ -12,10 +12,17 @@ Tone = Literal["good", "unclear", "bad"]
 TOLERATED_DROP = 0.02
 TOLERATED_FLIPS = 0.05
 
-KIND_TITLES: dict[Kind, str] = {
+GROUP_TITLES = {
     "plausible": "Shifts that cameras and pipelines make",
     "extreme": "Extreme shifts",
-    "search": "Searches for the worst case",
+    "search": "Searches for the worst shift",
+    "comparison": "For comparison: attacks that are not about color",
+}
+
+_NEXT_STEPS = {
+    "plausible": "Your cameras can cause this. Fix it with: tintproof harden MODEL DATA --out FIXED",
+    "extreme": "If your images can be recolored this much, fix it with: tintproof harden MODEL DATA --out FIXED",
+    "search": "This matters if someone can choose your inputs. Then try: tintproof harden MODEL DATA --method both",
 }
 
 
@@ -34,50 +41,53 @@ def tone_of(result: Scores) -> Tone:
     return "bad" if low > tolerated else "good" if high < tolerated else "unclear"
 
 
-def by_kind(report: Report) -> dict[Kind, dict[str, AttackResult]]:
-    groups = {
-        kind: {key: result for key, result in report.attacks.items() if result.kind == kind} for kind in KIND_TITLES
-    }
-    return {kind: group for kind, group in groups.items() if group}
+def grouped(report: Report) -> dict[str, dict[str, AttackResult]]:
+    groups: dict[str, dict[str, AttackResult]] = {group: {} for group in GROUP_TITLES}
+    for key, result in report.attacks.items():
+        groups[result.kind if result.about_color else "comparison"][key] = result
+    return {group: results for group, results in groups.items() if results}
 
 
 def verdict_on(report: Report) -> Verdict:
-    details = [_worst_of(kind, group) for kind, group in by_kind(report).items()]
+    groups = {group: results for group, results in grouped(report).items() if group != "comparison"}
+    details = [_worst_of(group, results) for group, results in groups.items()]
     if cause := _cause(report):
         details.append(cause)
     if not report.labeled:
         details.append("These images have no labels, so this counts changed answers and not wrong ones.")
 
-    if _near_chance(report):
-        headline = "This model does no better than guessing on the clean images, so color cannot be judged."
-        return Verdict("unclear", headline, details, "Check the weights, the preprocessing and the class order.")
-    tones = {kind: {*map(tone_of, group.values())} for kind, group in by_kind(report).items()}
-    if any("bad" in found for found in tones.values()):
-        only_extreme = tones.get("plausible") == {"good"}
+    if serious := [finding for finding in report.findings if finding.serious]:
+        headline = "Something is wrong with this set-up, so its figures say little about color."
+        return Verdict("unclear", headline, [finding.message for finding in serious], serious[0].remedy)
+    if not groups:
+        return Verdict("unclear", "No color shift was tested.", details, "Add one, as with --suite quick.")
+    tones = {group: {*map(tone_of, results.values())} for group, results in groups.items()}
+    if broken := [group for group in tones if "bad" in tones[group]]:
         headline = (
             "This model holds up under the everyday shifts tested, but breaks under harsher ones."
-            if only_extreme
+            if tones.get("plausible") == {"good"}
             else "This model breaks when colors shift."
         )
-        return Verdict("bad", headline, details, "Fix it with: tintproof harden MODEL DATA --out FIXED")
+        return Verdict("bad", headline, details, _NEXT_STEPS[broken[0]])
     if any("unclear" in found for found in tones.values()):
         limit = f"a {TOLERATED_DROP * 100:g}-point drop" if report.labeled else f"{TOLERATED_FLIPS:.0%} flips"
         headline = f"{count(report.images, 'image')} cannot settle whether this model holds up."
         return Verdict("unclear", headline, details, f"Audit more images: an interval still spans {limit}.")
     headline = "This model holds up under the color shifts tested."
-    return Verdict("good", headline, details, "Nothing to fix. Audit again when the model or the cameras change.")
+    return Verdict("good", headline, details, "Nothing to fix. Keep it so in CI with: tintproof gate RUN --max-drop 2%")
 
 
-def _worst_of(kind: Kind, group: dict[str, AttackResult]) -> str:
+def _worst_of(group: str, results: dict[str, AttackResult]) -> str:
     # By the interval's lower end. The largest estimate is often just the noisiest.
-    key, worst = max(group.items(), key=lambda item: item[1].harm[1][0])
+    key, worst = max(results.items(), key=lambda item: item[1].harm[1][0])
     harm, interval = worst.harm
-    subject = f"{KIND_TITLES[kind]}: {key}"
+    subject = f"{GROUP_TITLES[group]}: {key}{f' at {worst.sweep.worst_level.label}' if worst.sweep else ''}"
+    bound = " A longer search could find worse." if worst.search else ""
     if worst.accuracy is None:
-        return f"{subject} changes {percent(harm)} of the answers (95% interval {span(interval)})."
+        return f"{subject} changes {percent(harm)} of the answers (95% interval {span(interval)}).{bound}"
     return (
         f"{subject} takes accuracy from {percent(worst.accuracy + harm)} to {percent(worst.accuracy)}, "
-        f"a drop of {points(harm)} points (95% interval {span(interval)})."
+        f"a drop of {points(harm)} points (95% interval {span(interval)}).{bound}"
     )
 
 
@@ -93,11 +103,3 @@ def _cause(report: Report) -> str | None:
     if tone_of(gray) == "bad":
         return "Removing color already hurts, so the model relies on it. For some classes that may be right."
     return None
-
-
-def _near_chance(report: Report) -> bool:
-    """Whether the clean accuracy is surely under one and a half times a guess among the data's classes."""
-    classes = len(report.clean.per_class)
-    if report.clean.ci95 is None:
-        return False
-    return report.clean.ci95[1] < min(1.5 / classes, 0.6) or report.clean.accuracy == 0

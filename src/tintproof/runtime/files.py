@@ -38,10 +38,11 @@ def require_free(path: Path, overwrite: bool) -> None:
         raise InputError(f"{path} already exists. Choose another name, or pass --overwrite to replace it.")
 
 
-def require_apart(out: Path, source: PathLike) -> None:
+def require_apart(out: Path, *sources: PathLike) -> None:
     """Refuse an output folder that holds an input, since results would replace or mingle with it."""
-    if Path(source).exists() and Path(source).resolve().is_relative_to(out.resolve()):
-        raise InputError(f"Writing to {out} would touch {source}, which is an input. Choose another folder.")
+    for source in map(Path, sources):
+        if source.exists() and source.resolve().is_relative_to(out.resolve()):
+            raise InputError(f"Writing to {out} would touch {source}, which is an input. Choose another folder.")
 
 
 @dataclass(frozen=True)

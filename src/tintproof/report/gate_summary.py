@@ -1,0 +1,46 @@
+"""A gate's decision in words and in Markdown, for a CI page."""
+
+import re
+
+from tintproof.report.figures import count, points, span
+from tintproof.report.gate import Check, Decision
+
+HEADERS = ("Attack", "Measure", "Value", "95% interval", "Limit", "Images", "Result")
+
+
+def headline(decision: Decision) -> str:
+    if decision.outcome == "passed":
+        return "The gate passed."
+    if decision.outcome == "failed":
+        failed = sum(check.outcome == "failed" for check in decision.checks)
+        why = f"{failed} of {count(len(decision.checks), 'check')}" if failed else "because the run is not valid"
+        return f"The gate failed {why}."
+    needs = [check.images_needed for check in decision.checks if check.outcome == "undecided"]
+    if None in needs:
+        return "The gate cannot decide: a result sits on its limit, so more images may not help. Move the limit."
+    return (
+        f"The gate cannot decide. About {max(filter(None, needs)):,} images would. "
+        "An attack that runs on a sample takes more as in 'exposure:images=5000'."
+    )
+
+
+def cells(check: Check) -> tuple[str, ...]:
+    limit = f"{'≤' if check.ceiling else '≥'} {points(check.limit)}"
+    measure = check.measure.replace("_", " ")
+    return check.subject, measure, points(check.value), span(check.ci95), limit, f"{check.images:,}", check.outcome
+
+
+def markdown(decision: Decision) -> str:
+    table = [HEADERS, ["---"] * len(HEADERS), *(map(_escaped, cells(check)) for check in decision.checks)]
+    findings = [f"- **{_escaped(finding.message)}** {_escaped(finding.remedy)}" for finding in decision.findings]
+    blocks = [
+        f"### tintproof: {_escaped(decision.model)}",
+        f"**{headline(decision)}** Figures are in percent or points.",
+        "\n".join(findings),
+        "\n".join(f"| {' | '.join(row)} |" for row in table),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~@#])", r"\\\1", " ".join(text.split()))
