@@ -21,6 +21,7 @@ from tintproof.defense.restoration import fit_shield
 from tintproof.models.checkpoints import write_weights
 from tintproof.models.shield import THUMBNAIL_SIDE, Shield
 from tintproof.runtime.randomness import seeded_torch
+from tintproof.runtime.ranks import Ranks
 
 SEED = 0
 
@@ -36,7 +37,7 @@ def main() -> None:
     sets = [load_data(path, "train", labeled=False) for path in args.data]
     recipe = resolve_recipe("shield", {"learning_rate": 0.004}, epochs=args.epochs)
     settings = {"data": [images.fingerprint for images in sets], "recipe": recipe.model_dump()}
-    checkpoints = Checkpoints(args.out.parent, settings, overwrite=False)
+    checkpoints = Checkpoints(args.out.parent, settings, overwrite=False, ranks=Ranks())
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with seeded_torch(SEED, "initial weights"):
         shield = Shield()

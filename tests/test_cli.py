@@ -27,7 +27,7 @@ def test_every_public_name_resolves():
 
 def test_audit_compare_and_perturb(cli, colors, tmp_path):
     output = cli("audit", *TOY, colors, "--out", tmp_path / "a", "--attack", "ccp-fixed:scale=1", "--bias", 30)
-    assert "Preprocessing: 8x8 (bilinear, center crop of 100%), mean (0, 0, 0), std (1, 1, 1)" in output
+    assert "Preprocessing: 8x8 (bilinear, center crop of 100%), RGB in 0..1, mean (0, 0, 0), std (1, 1, 1)" in output
     assert "This model breaks when colors shift." in output
     assert tintproof.load_report(tmp_path / "a").attacks["ccp-fixed:scale=1"].settings["bias"] == 30
     assert "no clear difference" in cli("compare", tmp_path / "a", tmp_path / "a/report.json")

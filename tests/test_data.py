@@ -1,15 +1,10 @@
-import csv
 import os
 
-import numpy as np
 import pytest
-from PIL import Image
 from toys import COLORS, tinted, write_color_folders, write_parquet
 
 from tintproof import InputError, audit, load_data
 from tintproof.data.decoding import decode
-from tintproof.data.labels import match_classes
-from tintproof.models.classes import display_names, imagenet_classes, spellings
 
 
 def test_clutter_is_counted_and_ids_are_relative_paths(colors):
@@ -96,53 +91,3 @@ def test_the_fingerprint_follows_content_and_not_location(tmp_path):
     assert load_data(here).fingerprint == load_data(there).fingerprint
     tinted(0, 50).save(there / "red/0.png")
     assert load_data(here).fingerprint != load_data(there).fingerprint
-
-
-def imagenet_matches(tmp_path, names, renames=None):
-    known = [spellings(name) for name in imagenet_classes()]
-    return match_classes(load_data(write_color_folders(tmp_path, 1, names)), known, renames)
-
-
-def test_labels_match_by_wordnet_id_or_name(tmp_path):
-    expected = {"n01443537": 1, "Great_White_Shark": 2, "n02085620-Chihuahua": 151}
-    assert imagenet_matches(tmp_path, list(expected)) == expected
-
-
-def test_an_ambiguous_name_is_an_error_that_can_be_settled(tmp_path):
-    with pytest.raises(InputError, match=r"'n02012849', 'n03126707'.*--label-map 'crane=n02012849'"):
-        imagenet_matches(tmp_path / "a", ["crane"])
-    assert imagenet_matches(tmp_path / "b", ["crane"], {"crane": "n03126707"}) == {"crane": 517}
-
-
-def test_every_imagenet_class_has_a_title_of_its_own():
-    titles = display_names(imagenet_classes())
-    assert (titles[0], titles[134], len(set(titles))) == ("tench", "crane (n02012849)", 1000)
-
-
-def test_decoding_policy(tmp_path):
-    upright = tinted(0, 0).resize((6, 4))
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    assert decode(tmp_path / "turned.png", "").tobytes() == upright.tobytes()
-
-    Image.new("RGBA", (1, 1), (0, 0, 0, 0)).save(tmp_path / "clear.png")
-    assert decode(tmp_path / "clear.png", "").getpixel((0, 0)) == (255, 255, 255)
-
-    for name in ("deep.png", "deep.pgm"):
-        Image.fromarray(np.full((1, 1), 100 * 257, np.uint16)).save(tmp_path / name)
-        assert decode(tmp_path / name, "").getpixel((0, 0)) == (100, 100, 100)
-
-
-def test_awkward_files_give_the_right_pixels(real_data):
-    folder = real_data / "awkward"
-    table = list(csv.DictReader((folder / "table.csv").read_text("utf-8").splitlines()))
-    assert sorted(load_data(folder / "readable").ids) == sorted(row["file"] for row in table)
-    for row in table:
-        pixels = np.asarray(decode(folder / "readable" / row["file"], row["file"]), int)
-        error = np.abs(pixels - np.asarray(Image.open(folder / "expected" / f"{row['file']}.png").convert("RGB")))
-        assert error.max() <= int(row["max_error"]), row["file"]
-        assert error.mean() <= float(row["mean_error"]), row["file"]
-    for path in (folder / "damaged").iterdir():
-        with pytest.raises(InputError, match=path.name):
-            decode(path, path.name)

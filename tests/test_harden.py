@@ -10,6 +10,7 @@ from test_training import StopAt
 from toys import COLORS, PLAIN, small_network, write_color_folders, write_parquet
 
 from tintproof import InputError, export, harden, load_data, load_model, load_report
+from tintproof.data.sources import open_data
 from tintproof.defense import loop
 from tintproof.defense.evaluation import divide
 from tintproof.models.folder import read_shield
@@ -92,24 +93,28 @@ def test_resuming_inside_either_stage_ends_with_the_same_weights(custom, colors,
     assert same(harden(custom, colors, out=tmp_path / "m", progress=StopAt(5), **options).model, straight)
 
 
+def divided(data, eval_data=None):
+    return divide(open_data(data), None, eval_data and open_data(eval_data), 0, lambda images: images)
+
+
 def test_audits_on_the_datas_own_split(tmp_path):
     write_parquet(tmp_path / "train.parquet", [0, 1, 2] * 2)
     write_parquet(tmp_path / "test.parquet", [0, 1, 2], first_seed=50)
-    division = divide(tmp_path, None, None, 0, True)
+    division = divided(tmp_path)
     assert (division.training.split, len(division.training), division.evaluation.split) == ("train", 6, "test")
 
 
 def test_holds_images_out_and_says_that_the_model_may_have_seen_them(colors):
-    division = divide(colors, None, None, 0, True)
+    division = divided(colors)
     assert sorted([*division.training.ids, *division.evaluation.ids]) == load_data(colors).ids
     assert (len(division.evaluation), "may have seen" in division.note) == (6, True)
 
 
 def test_never_trains_on_an_image_that_it_audits_on(colors, tmp_path):
-    division = divide(colors, None, write_color_folders(tmp_path / "copies", 4), 0, True)
+    division = divided(colors, write_color_folders(tmp_path / "copies", 4))
     assert (len(division.training), division.training.passed_over) == (18, {"also among the audited images": 12})
     with pytest.raises(InputError, match="too few images"):
-        divide(colors, None, colors, 0, True)
+        divided(colors, colors)
 
 
 def test_onnx_gives_the_same_answers_at_any_batch_size(custom, tmp_path):
@@ -120,7 +125,7 @@ def test_onnx_gives_the_same_answers_at_any_batch_size(custom, tmp_path):
     images = torch.nn.functional.interpolate(IMAGES, (40, 52), mode="bilinear")
     for batch in (images, images[:1], images.mean(1, keepdim=True).repeat(1, 3, 1, 1)):
         assert np.allclose(session.run(None, {"images": batch.numpy()})[0], model(batch).detach(), atol=1e-4)
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(COLORS)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["tintproof"])["classes"] == list(COLORS)
     assert list(path.parent.iterdir()) == [path]
     assert b"site-packages" not in path.read_bytes()
     with pytest.raises(InputError, match="--overwrite"):

@@ -63,13 +63,15 @@ def network():
     ],
 )
 def test_gradient_attacks_agree_with_foolbox(network, text, peer):
-    hunt, ours = hunted(text, network, NOISE)
+    asked = []
+    hunt, _ = hunted(text, lambda images: asked.append(images) or network(images), NOISE)
     model, labels = foolbox.PyTorchModel(network, (0, 1), device="cpu"), network(NOISE / 255).argmax(1)
     _, theirs, fooled = peer(model, NOISE / 255, labels, epsilons=4 / 255)
     assert 0 < fooled.sum() < len(NOISE)
     assert hunt.broken.tolist() == fooled.tolist()
     # Ours stops at the first break, so only the survivors have taken every step.
-    assert (ours[~fooled] != (theirs[~fooled] * 255).round()).float().mean() < 0.001
+    last_step = (asked[-1] * 255).round()
+    assert all((last_step == (image * 255).round()).flatten(1).all(1).any() for image in theirs[~fooled])
 
 
 def test_one_pixel_finds_what_random_pixels_do_not():

@@ -2,14 +2,17 @@
 
 import io
 import json
+import tarfile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from PIL import Image
 from torch import nn
 
 import tintproof
+from tintproof.runtime.randomness import seeded_torch
 
 COLORS = ("red", "green", "blue")
 PLAIN = {"size": 8, "mean": 0, "std": 1}
@@ -20,6 +23,19 @@ class ChannelMeans(nn.Module):
 
     def forward(self, images):
         return images.mean((2, 3))
+
+
+class Gains(ChannelMeans):
+    """Three weights and no batch norm, on a device with room for so many images."""
+
+    def __init__(self, room=1000):
+        super().__init__()
+        self.room, self.gain = room, nn.Parameter(torch.ones(3))
+
+    def forward(self, images):
+        if len(images) > self.room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().forward(images) * self.gain
 
 
 def color_model():
@@ -38,6 +54,18 @@ def small_network():
     )
 
 
+def seeded_network():
+    """The same weights in every process, with batch norm's statistics away from their start."""
+    with seeded_torch(0, "toy"):
+        network = small_network()
+        network(torch.rand(8, 3, 8, 8))
+    return network.eval()
+
+
+def accuracy(model, data, **options):
+    return tintproof.audit(model, data, attacks="identity", **options).clean.accuracy
+
+
 def tinted(channel, seed, size=8):
     """Noise in which one channel is clearly the strongest."""
     pixels = np.random.default_rng([channel, seed]).integers(20, 100, (size, size, 3), dtype=np.uint8)
@@ -53,11 +81,23 @@ def write_color_folders(root, per_class=10, names=COLORS, size=8, first_seed=0):
     return root
 
 
+def png(channel, seed=0):
+    tinted(channel, seed).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for name, content in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return path
+
+
 def write_parquet(path, channels, labels=None, names=COLORS, first_seed=0):
-    files = []
-    for number, channel in enumerate(channels):
-        tinted(channel, first_seed + number).save(file := io.BytesIO(), "PNG")
-        files.append({"bytes": file.getvalue(), "path": None})
+    files = [{"bytes": png(channel, first_seed + number), "path": None} for number, channel in enumerate(channels)]
     features = {"img": {"_type": "Image"}, "label": {"names": list(names), "_type": "ClassLabel"}}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})} if names else None
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,12 +1,18 @@
 """The error that users can act on, and the wording that its messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
+from typing import Any
 
 from pydantic import ValidationError
 
 
 class InputError(ValueError):
     """A file or option is wrong. The message names it and the remedy; the command line exits with 2."""
+
+
+class LostRank(RuntimeError):
+    """Another process of a distributed job has ended. Its own error says why."""
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
@@ -34,7 +40,24 @@ def reason(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
+def require_extra(extra: str, needed_by: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise InputError(f"{needed_by} needs tintproof's {extra} extra. In its folder, run: pip install '.[{extra}]'")
+
+
 def require_at_least(least: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and value < least:
             raise InputError(f"--{name.replace('_', '-')} must be at least {least}, not {value}.")
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """How stored settings differ from today's. Those that a later release adds do not count."""
+    changes = []
+    for name, old in before.items():
+        new = now.get(name)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            changes.append(differences(old, new))
+        elif old != new:
+            changes.append(f"{name} was {old!s:.40}, now {new!s:.40}")
+    return "; ".join(list(filter(None, changes))[:4])

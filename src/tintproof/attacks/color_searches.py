@@ -29,7 +29,7 @@ _CLIMB = 1 + 2 * 9
 class CCPWorst(Search):
     """The worst of many CCP draws for each image."""
 
-    name = "ccp-worst"
+    name, adaptive = "ccp-worst", False
 
     draws: int = 50
     scale: float = 2.0
@@ -165,7 +165,7 @@ class HSVSearch(Search):
     After Hosseini and Poovendran (arXiv 1804.00499), who add to the saturation. Other tools multiply it.
     """
 
-    name = "hsv-search"
+    name, adaptive = "hsv-search", False
 
     draws: int = 100
     degrees: float = 180

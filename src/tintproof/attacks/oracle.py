@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tintproof.runtime.memory import Portions
+
 Objective = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -28,6 +30,7 @@ class Oracle:
     batch_size: int
     has_gradients: bool = True
     on_queries: Callable[[int], object] = lambda count: None
+    gradient_portions: Portions | None = None  # Gradients take more memory, so they may need smaller batches.
     queries: int = 0
 
     def __call__(self, images: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from tintproof.attacks.oracle import Objective, Oracle, margin
 from tintproof.batch import Batch
 from tintproof.color.pixels import to_float, to_uint8
 from tintproof.errors import InputError
+from tintproof.runtime.memory import Portions
 from tintproof.runtime.randomness import Draws
 
 
@@ -23,6 +24,8 @@ class Search(Attack):
 
     kind = "search"
     needs_gradients: ClassVar[bool] = False
+    # Whether its candidates depend on the margins of earlier ones. If not, only the answers need be exact.
+    adaptive: ClassVar[bool] = True
 
     images: int = field(default=500, kw_only=True)
 
@@ -97,12 +100,15 @@ class Hunt:
         """Judge the candidates, and return the direction in which the objective rises."""
         gradients = torch.zeros_like(candidates)
         alive = np.flatnonzero(~self.broken)
-        for start in range(0, len(alive), self.oracle.batch_size):
-            rows = alive[start : start + self.oracle.batch_size]
+
+        def descend(part: slice) -> None:
+            rows = alive[part]
             chosen = candidates[rows].requires_grad_()
             logits = self._logits(rows, chosen)
-            self._judge(rows, chosen.detach(), logits.detach())
             (gradients[rows],) = torch.autograd.grad(objective(logits, self._targets[rows]).sum(), chosen)
+            self._judge(rows, chosen.detach(), logits.detach())
+
+        (self.oracle.gradient_portions or Portions(self.oracle.batch_size)).map(descend, len(alive))
         return gradients.nan_to_num()
 
     def _logits(self, rows: np.ndarray, candidates: Tensor) -> Tensor:

@@ -19,7 +19,11 @@ from tintproof.runtime.randomness import Draws
 
 _EXAMPLES = 4
 _THUMBNAIL_SIDE = 160
-_BINS = 32
+_BITS_DROPPED = 3
+_BINS = 256 >> _BITS_DROPPED
+
+# Examples under their random keys.
+Kept = dict[int, Example]
 
 
 class Seen(NamedTuple):
@@ -37,11 +41,7 @@ class Gallery:
 
     def __init__(self, seed: int, attack: str, class_titles: Sequence[str]) -> None:
         self._seed, self._purpose, self._titles = seed, f"gallery/{attack}", class_titles
-        self._kept: dict[int, Example] = {}
-
-    @property
-    def examples(self) -> list[Example]:
-        return [self._kept[key] for key in sorted(self._kept)]
+        self.kept: Kept = {}
 
     def offer(
         self, ids: Sequence[str], trials: Indices, distances: NDArray[np.float32], clean: Seen, attacked: Seen
@@ -50,13 +50,13 @@ class Gallery:
         keys = Draws.keyed(self._seed, self._purpose, 0, ids).keys().tolist()
         for row in np.flatnonzero(~np.isnan(distances)).tolist():
             key, distance = keys[row], float(distances[row])
-            if key in self._kept and self._kept[key].delta_e <= distance:
+            if key in self.kept and self.kept[key].delta_e <= distance:
                 continue
-            if len(self._kept) < _EXAMPLES or key <= max(self._kept):
+            if len(self.kept) < _EXAMPLES or key <= max(self.kept):
                 views = {"original": self._view(clean, row), "attacked": self._view(attacked, row)}
-                self._kept[key] = Example(image_id=ids[row], trial=int(trials[row]), delta_e=distance, **views)
-            if len(self._kept) > _EXAMPLES:
-                del self._kept[max(self._kept)]
+                self.kept[key] = Example(image_id=ids[row], trial=int(trials[row]), delta_e=distance, **views)
+            if len(self.kept) > _EXAMPLES:
+                del self.kept[max(self.kept)]
 
     def _view(self, seen: Seen, row: int) -> View:
         picture = Image.fromarray(seen.pixels[row].permute(1, 2, 0).cpu().numpy())
@@ -70,12 +70,16 @@ class Gallery:
         )
 
 
+def merged(one: Kept, other: Kept) -> Kept:
+    return dict(sorted((one | other).items())[:_EXAMPLES])
+
+
 def count_levels(pixels: Tensor) -> Tensor:
     """How many values `(3, bins)` fall in each range of levels."""
-    planes = (pixels // (256 // _BINS)).transpose(0, 1).flatten(1)
+    planes = (pixels >> _BITS_DROPPED).transpose(0, 1).flatten(1)
     return torch.stack([plane.bincount(minlength=_BINS) for plane in planes]).cpu()
 
 
-def as_histogram(counts: Tensor) -> Histogram:
-    red, green, blue = (counts.double() / counts[0].sum()).round(decimals=5).tolist()
+def as_histogram(counts: Sequence[Sequence[int]]) -> Histogram:
+    red, green, blue = (np.divide(counts, sum(counts[0]))).round(5).tolist()
     return Histogram(red=red, green=green, blue=blue)

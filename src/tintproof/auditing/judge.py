@@ -1,5 +1,6 @@
 """The one place where an audit calls the model."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import NamedTuple
@@ -10,11 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tintproof.attacks.oracle import Oracle, margin
+from tintproof.auditing.engine import Engine, Logits, Tuning
 from tintproof.color.pixels import to_float
 from tintproof.models.classifier import Classifier
 from tintproof.report.rows import NO_ANSWER
 from tintproof.report.statistics import Indices
 from tintproof.runtime.devices import full_precision
+from tintproof.runtime.memory import Portions
 
 
 class Answers(NamedTuple):
@@ -26,31 +29,49 @@ class Answers(NamedTuple):
 
 
 class Judge:
-    def __init__(self, model: Classifier, device: torch.device, only: Collection[int] | None = None) -> None:
-        """With `only`, predictions range over those outputs alone."""
-        self.device = device
-        self.model = model.working_copy(device).requires_grad_(False)
-        self.class_titles = model.class_titles(self.model.count_outputs())
-        self.unanswered = 0
-        self._barred = torch.full((len(self.class_titles),), only is not None, device=device)
-        self._barred[list(only or ())] = False
+    def __init__(self, model: Classifier, batch_size: int, only: Collection[int] | None = None) -> None:
+        """`model` is a working copy. With `only`, predictions range over those outputs alone."""
+        self.model, self.device = model.requires_grad_(False), model.mean.device
+        self.engine = Engine(self.model, self.restrict)
+        self._portions, self._gradient_portions = Portions(batch_size), Portions(batch_size)
+        self._barred = None
+        if only is not None:
+            self._barred = torch.ones(model.count_outputs(), dtype=torch.bool, device=self.device)
+            self._barred[list(only)] = False
+
+    def use(self, tuning: Tuning) -> None:
+        with torch.no_grad():
+            self.engine = Engine(self.model, self.restrict, tuning.engine, tuning.close_margin)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Answers:
-        logits = self.logits(to_float(pixels))
+        logits = self._in_portions(self.engine.screened, to_float(pixels))
         confidences = logits.softmax(1).amax(1)
         broken = confidences.isnan()
-        self.unanswered += int(broken.sum())
+        self.engine.counts["unanswered"] += int(broken.sum())
         predictions = logits.argmax(1).masked_fill(broken, NO_ANSWER)
         return Answers(predictions.cpu().numpy(), confidences.nan_to_num().cpu().numpy())
 
-    def logits(self, images: Tensor) -> Tensor:
-        with full_precision(self.device):
-            logits: Tensor = self.model(images)
-        return logits.masked_fill(self._barred, -torch.inf)
+    def take_counts(self) -> Counter[str]:
+        """What has happened since the last call."""
+        counts, self.engine.counts = self.engine.counts, Counter()
+        return counts
 
-    def oracle(self, batch_size: int, on_queries: Callable[[int], object] = lambda count: None) -> Oracle:
-        return Oracle(self.logits, batch_size, bool(self.gradient_size), on_queries)
+    def restrict(self, logits: Tensor) -> Tensor:
+        return logits if self._barred is None else logits.masked_fill(self._barred, -torch.inf)
+
+    def logits(self, images: Tensor, answers_only: bool = False) -> Tensor:
+        """In float32, or with `answers_only` just exact enough to have float32's top class."""
+        if not images.requires_grad:
+            return self._in_portions(self.engine.screened if answers_only else self.engine.exact, images)
+        with full_precision(self.device):
+            return self.restrict(self.model(images))
+
+    def oracle(self, answers_only: bool = False, on_queries: Callable[[int], object] = lambda count: None) -> Oracle:
+        def logits(images: Tensor) -> Tensor:
+            return self.logits(images, answers_only)
+
+        return Oracle(logits, self._portions.size, bool(self.gradient_size), on_queries, self._gradient_portions)
 
     @cached_property
     def gradient_size(self) -> float | None:
@@ -64,3 +85,6 @@ class Judge:
         except RuntimeError:
             return None
         return float(gradient.nan_to_num().abs().max())
+
+    def _in_portions(self, logits: Logits, images: Tensor) -> Tensor:
+        return torch.cat(self._portions.map(lambda rows: logits(images[rows]), len(images)))

@@ -7,12 +7,13 @@ from typing import Any
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from tintproof.attacks import Attack, Search, Sweep, resolve_attacks
-from tintproof.data.batches import stream_pixels
+from tintproof.data.batches import stream_pixels, without_unreadable
 from tintproof.data.sources import Data, load_data
 from tintproof.errors import InputError, reason, require_at_least, typed
 from tintproof.runtime.files import FolderFormat, PathLike, require_apart
 from tintproof.runtime.progress import SILENT, Progress
 from tintproof.runtime.randomness import Draws
+from tintproof.runtime.ranks import Ranks
 
 MANIFEST = "manifest.json"
 FORMAT, FORMAT_VERSION = "tintproof-perturb", 1
@@ -28,6 +29,7 @@ def perturb(
     trial: int = 0,
     split: str | None = None,
     limit: int | None = None,
+    skip_unreadable: bool = False,
     seed: int = 0,
     workers: int | None = None,
     overwrite: bool = False,
@@ -40,7 +42,8 @@ def perturb(
     require_at_least(0, trial=trial)
     (chosen,) = resolve_attacks(attack, scale=scale, bias=bias).values()
     _require_one_image_each(chosen)
-    images, out = load_data(data, split).sample(limit, seed), Path(out)
+    images, out = load_data(data, split, progress=progress).sample(limit, seed), Path(out)
+    images = without_unreadable(images, workers, progress, Ranks()) if skip_unreadable else images
     require_apart(out, images.source)
     if out.resolve().is_relative_to(Path(images.source).resolve()):
         raise InputError(f"{out} lies inside {images.source}, and would become part of it. Choose another folder.")
@@ -63,6 +66,7 @@ def perturb(
             progress.advance()
         manifest: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION, "source": images.source}
         manifest |= {"attack": chosen.name, "settings": chosen.settings, "seed": seed, "trial": trial}
+        manifest |= {"passed_over": images.passed_over, "unreadable": images.unreadable}
         (folder / MANIFEST).write_text(json.dumps({**manifest, "images": entries}), "utf-8")
     return out / MANIFEST
 

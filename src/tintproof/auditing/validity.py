@@ -1,5 +1,6 @@
 """Checks on the audit itself. A wrong label order or preprocessing step looks just like a color weakness."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from tintproof.attacks import Attack, Search
 from tintproof.attacks.color_searches import MixSearch
 from tintproof.auditing.judge import Judge
-from tintproof.auditing.loop import Measured
+from tintproof.auditing.measurement import Measured
 from tintproof.batch import Batch
 from tintproof.color.pixels import to_float
 from tintproof.report.figures import count, percent, span
@@ -23,7 +24,7 @@ _SUSPICIOUS_BREAKS = 3
 
 
 def check_model(judge: Judge, probe: list[Batch], attacks: Mapping[str, Attack], seed: int) -> Iterator[Finding]:
-    """What a few images can show before the audit starts."""
+    """What a few images show about the model."""
     with torch.no_grad():
         first, second = (judge.logits(to_float(probe[0].pixels)) for _ in range(2))
     if not torch.allclose(first, second, _CALL_TOLERANCE, _CALL_TOLERANCE, equal_nan=True):
@@ -51,9 +52,9 @@ def check_model(judge: Judge, probe: list[Batch], attacks: Mapping[str, Attack],
         )
 
 
-def check_results(measured: Measured, unanswered: int, expected: float | None) -> Iterator[Finding]:
+def check_results(measured: Measured, counts: Counter[str], expected: float | None) -> Iterator[Finding]:
     clean, setup = measured.clean, "Check the weights, the preprocessing and the order of the class names."
-    if unanswered:
+    if unanswered := counts["unanswered"]:
         yield Finding(
             code="nan-outputs",
             serious=True,
@@ -75,11 +76,11 @@ def check_results(measured: Measured, unanswered: int, expected: float | None) -
                 message="The model does better with red and blue swapped, so it probably expects BGR.",
                 remedy="Pass --channels bgr.",
             )
-    if measured.gray_images > clean.images / 2:
+    if (gray := counts["gray images"]) > clean.images / 2:
         yield Finding(
             code="mostly-gray",
             serious=False,
-            message=f"{measured.gray_images:,} of {count(clean.images, 'image')} are gray, with no color to shift.",
+            message=f"{gray:,} of {count(clean.images, 'image')} are gray, with no color to shift.",
             remedy="If the model will see color images, audit on those.",
         )
 
@@ -97,7 +98,7 @@ def _queries_win(judge: Judge, probe: list[Batch], seed: int) -> bool:
     for batch in probe:
         with torch.no_grad():
             targets = judge.logits(to_float(batch.pixels)).argmax(1)
-        draws, oracle = Draws.keyed(seed, "probe", 0, batch.ids), judge.oracle(len(batch))
+        draws, oracle = Draws.keyed(seed, "probe", 0, batch.ids), judge.oracle()
         by_gradient, by_queries = (
             MixSearch(0.2, steps, 19).run(batch.pixels, targets, oracle, draws).broken for steps in (8, 0)
         )

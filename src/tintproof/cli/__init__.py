@@ -1,9 +1,12 @@
 """The command line: arguments, progress and exit codes, over the Python API."""
 
+from collections.abc import Callable
+
 import typer
 
 from tintproof.cli import demo, fixing, gating, measuring
 from tintproof.cli.console import with_exit_codes
+from tintproof.cli.groups import with_groups
 from tintproof.cli.options import Version
 
 app = typer.Typer(
@@ -16,15 +19,19 @@ def _root(version: Version = False) -> None:
     """Find out whether an image classifier breaks when colors shift, see where, and fix it."""
 
 
-app.command()(with_exit_codes(demo.demo))
-app.command()(with_exit_codes(measuring.audit))
-app.command()(with_exit_codes(fixing.harden))
-app.command()(with_exit_codes(measuring.compare))
-app.command()(with_exit_codes(gating.gate))
-app.command()(with_exit_codes(measuring.attacks))
-app.command()(with_exit_codes(fixing.train))
-app.command()(with_exit_codes(measuring.perturb))
-app.command()(with_exit_codes(fixing.export))
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    demo.demo,
+    measuring.audit,
+    fixing.harden,
+    measuring.compare,
+    gating.gate,
+    measuring.attacks,
+    fixing.train,
+    measuring.perturb,
+    fixing.export,
+)
+for _command in _COMMANDS:
+    app.command()(with_groups(with_exit_codes(_command)))
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import typer
 from rich import progress as bars
 from rich.console import Console, RenderableType
 
-from tintproof.errors import InputError
+from tintproof.errors import InputError, LostRank
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.text import plain
 
@@ -20,17 +21,23 @@ from tintproof.runtime.text import plain
 FAILED, BAD_INPUT, UNDECIDED, CRASHED, INTERRUPTED = 1, 2, 3, 70, 130
 
 _SECONDS_BETWEEN_LOG_LINES = 30
+_HOW_TO_RESUME = "To go on, repeat the command; for an audit, add --resume."
 
 Arguments = ParamSpec("Arguments")
 
 
+def is_leader() -> bool:
+    """Under torchrun only rank 0 speaks, except of errors."""
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK") == "0"
+
+
 def show(result: RenderableType) -> None:
-    Console(highlight=False).print(result)
+    Console(highlight=False, quiet=not is_leader()).print(result)
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:
     """Print one line, unwrapped so that paths can be copied."""
-    Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
+    Console(stderr=stderr, quiet=not (stderr or is_leader())).print(plain(text, style), soft_wrap=True)
 
 
 def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
@@ -48,8 +55,11 @@ def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, N
         except OSError as error:
             say(f"Error: {error}. Check the path, its permissions and the free space.", "red", stderr=True)
             raise typer.Exit(BAD_INPUT) from error
+        except LostRank as error:
+            say(f"Error: {error} {_HOW_TO_RESUME}", "red", stderr=True)
+            raise typer.Exit(CRASHED) from error
         except KeyboardInterrupt as error:
-            say("Interrupted. Nothing was overwritten.", stderr=True)
+            say(f"Interrupted. Nothing was overwritten. {_HOW_TO_RESUME}", stderr=True)
             raise typer.Exit(INTERRUPTED) from error
         except Exception as error:
             traceback.print_exc()
@@ -63,7 +73,7 @@ class TerminalProgress(Progress):
 
     def __init__(self) -> None:
         columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
-        console = Console(stderr=True)
+        console = Console(stderr=True, quiet=not is_leader())
         self._bar = bars.Progress(
             *columns,
             bars.TimeRemainingColumn(),

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tintproof.cli import options as o
 from tintproof.cli.console import FAILED, UNDECIDED, say, show
+from tintproof.cli.groups import GateOptions
 from tintproof.runtime.files import atomic_file
 
 if TYPE_CHECKING:
@@ -14,17 +14,10 @@ if TYPE_CHECKING:
 
 
 def gate(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that audit wrote.")],
-    max_drop: o.MaxDrop = None,
-    min_accuracy: o.MinAccuracy = None,
-    max_flip_rate: o.MaxFlipRate = None,
-    baseline: o.Baseline = None,
-    max_regression: o.MaxRegression = None,
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that audit wrote.")], limits: GateOptions
 ) -> None:
     """Pass or fail a finished run. Exits with 0 if it passes, 1 if it fails, 3 if it needs more images."""
-    from tintproof.report.gate import Gate
-
-    enforce(Gate.read(max_drop, min_accuracy, max_flip_rate, baseline, max_regression), run)
+    enforce(limits.read(), run)
 
 
 def enforce(limits: "Gate", run: Path) -> None:

@@ -1,14 +1,15 @@
 """The commands that measure: audit, compare and perturb, and the list of attacks."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import tintproof
 from tintproof.cli import options as o
-from tintproof.cli.console import TerminalProgress, say, show
+from tintproof.cli.console import TerminalProgress, is_leader, say, show
 from tintproof.cli.gating import enforce
+from tintproof.cli.groups import AttackOptions, DataOptions, GateOptions, LabelOptions, ModelOptions, RunningOptions
 from tintproof.errors import typed
 from tintproof.runtime.files import atomic_file, require_apart, require_free
 
@@ -16,77 +17,58 @@ from tintproof.runtime.files import atomic_file, require_apart, require_free
 def audit(
     model: o.Model,
     data: o.Data,
+    *,
     out: Annotated[Path, Option(metavar="RUN", help="The folder for report.html, report.json and the rows.")],
     overwrite: o.Overwrite = False,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    size: o.Size = None,
-    mean: o.Mean = None,
-    std: o.Std = None,
-    crop_fraction: o.CropFraction = None,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    no_labels: o.NoLabels = False,
-    label_map: o.LabelMap = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with an interrupted audit.")] = False,
+    loading: ModelOptions,
+    reading: DataOptions,
+    labels: LabelOptions,
     restrict_classes: Annotated[
         bool, o.option("Data", "Predict only among the data's classes.", "--restrict-classes")
     ] = False,
-    attacks: o.Attacks = None,
-    suite: o.Suite = None,
-    trials: o.Trials = None,
-    scale: o.Scale = None,
-    bias: o.Bias = None,
+    precision_target: Annotated[
+        str | None, o.option("Data", "Stop once the intervals are within ± this much.", metavar="1%")
+    ] = None,
+    attacking: AttackOptions,
     expect_accuracy: Annotated[
         str | None, o.option("Gate", "The clean accuracy that the model should have.", metavar="93%")
     ] = None,
-    max_drop: o.MaxDrop = None,
-    min_accuracy: o.MinAccuracy = None,
-    max_flip_rate: o.MaxFlipRate = None,
-    baseline: o.Baseline = None,
-    max_regression: o.MaxRegression = None,
-    seed: o.Seed = 0,
-    batch_size: o.BatchSize = None,
-    workers: o.Workers = None,
-    device: o.Device = "auto",
+    gating: GateOptions,
+    running: RunningOptions,
+    engine: Annotated[
+        Literal["auto", "plain", "fused", "bfloat16"],
+        o.option("Running", "auto, plain, fused or bfloat16. All give float32's answers.", metavar="NAME"),
+    ] = "auto",
 ) -> None:
     """Measure how a model's answers change when colors shift."""
     from tintproof.attacks import resolve_attacks
-    from tintproof.report.gate import Gate
-    from tintproof.report.run_folder import PAGE, RUN_FOLDER
+    from tintproof.report.run_folder import PAGE
     from tintproof.report.terminal import report_view
 
-    RUN_FOLDER.require_writable(out, overwrite)
-    images = tintproof.load_data(data, split, labeled=not no_labels)
-    limits = Gate.read(max_drop, min_accuracy, max_flip_rate, baseline, max_regression)
-    chosen = resolve_attacks(attacks, suite, scale, bias).items()
-    limits.require_applicable(((key, each.name, each.kind) for key, each in chosen), images.labels is not None)
-    if baseline:
-        require_apart(out, baseline)
-    given = o.preprocessing(size, mean, std, crop_fraction)
+    limits = gating.read()
+    chosen = resolve_attacks(attacking.attacks, attacking.suite, attacking.scale, attacking.bias).items()
+    if gating.baseline:
+        require_apart(out, gating.baseline)
     with TerminalProgress() as progress:
+        images = tintproof.load_data(reading.open(data, progress), reading.split)
+        limits.require_applicable(((key, each.name, each.kind) for key, each in chosen), images.labels is not None)
         report = tintproof.audit(
-            tintproof.load_model(model, weights, preprocessing=given, classes=classes),
+            loading.load(model),
             images,
             out,
-            attacks=attacks,
-            suite=suite,
-            trials=trials,
-            scale=scale,
-            bias=bias,
-            limit=limit,
-            label_map=o.label_pairs(label_map),
+            precision_target=precision_target,
             restrict_classes=restrict_classes,
             expect_accuracy=expect_accuracy,
-            seed=seed,
-            batch_size=batch_size,
-            workers=workers,
-            device=device,
+            engine=engine,
             overwrite=overwrite,
+            resume=resume,
             progress=progress,
+            **reading.keywords() | labels.keywords() | attacking.keywords() | running.keywords(),
         )
     show(report_view(report))
     say(f"Report: {out / PAGE}")
-    if limits:
+    if limits and is_leader():
         enforce(limits, out)
 
 
@@ -114,31 +96,30 @@ def compare(
 def perturb(
     data: o.Data,
     out: Annotated[Path, Argument(metavar="OUT", help="The folder for the images and manifest.json.")],
+    *,
     overwrite: o.Overwrite = False,
     attack: Annotated[str, o.option("Attacks", "The attack, with any settings.", metavar="NAME")] = "ccp-variable",
     scale: o.Scale = None,
     bias: o.Bias = None,
     trial: Annotated[int, o.option("Attacks", "Use the draws of this trial of an audit.", metavar="N")] = 0,
-    split: o.Split = None,
-    limit: o.Limit = None,
-    no_labels: o.NoLabels = False,
+    reading: DataOptions,
     seed: o.Seed = 0,
     workers: o.Workers = None,
 ) -> None:
     """Write attacked copies of images, with a manifest of their matrices."""
     with TerminalProgress() as progress:
         manifest = tintproof.perturb(
-            tintproof.load_data(data, split, labeled=not no_labels),
+            reading.open(data, progress),
             out,
             attack,
             scale=scale,
             bias=bias,
             trial=trial,
-            limit=limit,
             seed=seed,
             workers=workers,
             overwrite=overwrite,
             progress=progress,
+            **reading.keywords(),
         )
     say(f"Images: {out}")
     say(f"Manifest: {manifest}")

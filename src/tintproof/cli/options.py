@@ -2,12 +2,10 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
-
-from tintproof.errors import InputError
 
 
 def _print_version(wanted: bool) -> None:
@@ -27,7 +25,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A timm name (resnet18.a1_in1k), a model folder, or an architecture or module:factory with --weights.",
+        help="A timm name (resnet18.a1_in1k), a hub id, torchvision:NAME, a model folder, an ONNX file, "
+        "or an architecture or module:factory with --weights.",
     ),
 ]
 Weights = Annotated[Path | None, option("Model", "A checkpoint for the architecture.", metavar="FILE")]
@@ -35,14 +34,32 @@ Classes = Annotated[
     str | None, option("Model", "Class names in output order: a file, a,b,c, or imagenet.", metavar="NAMES")
 ]
 Size = Annotated[str | None, option("Model", "Input size: 224, or height x width.", metavar="N")]
-Mean = Annotated[str | None, option("Model", "Subtracted from pixels in 0..1.", metavar="R,G,B")]
+Mean = Annotated[str | None, option("Model", "Subtracted from the pixels.", metavar="R,G,B")]
 Std = Annotated[str | None, option("Model", "Divides them after that.", metavar="R,G,B")]
 CropFraction = Annotated[float | None, option("Model", "Share kept by the center crop, as 0.875.", metavar="X")]
+CropMode = Annotated[str | None, option("Model", "center (the default), squash or border.", metavar="NAME")]
+Interpolation = Annotated[str | None, option("Model", "bilinear (the default), bicubic, nearest...", metavar="NAME")]
+InputRange = Annotated[int | None, option("Model", "What white is before the mean: 1 or 255.", metavar="N")]
+Channels = Annotated[str | None, option("Model", "The order that the model takes: rgb or bgr.", metavar="ORDER")]
+Outputs = Annotated[str | None, option("Model", "logits or probabilities, if told apart wrongly.", metavar="KIND")]
+Config = Annotated[Path | None, option("Model", "A TOML file with the options above.", metavar="FILE")]
 
-Data = Annotated[Path, Argument(metavar="DATA", help="Class folders, Hugging Face parquet, or unlabeled images.")]
+Data = Annotated[
+    str,
+    Argument(
+        metavar="DATA",
+        help="A folder, a CSV manifest, an archive, parquet, an image, a hub id, cifar10, caltech256 or tiny-imagenet.",
+    ),
+]
 Split = Annotated[str | None, option("Data", "The split to use.", metavar="NAME")]
 Limit = Annotated[int | None, option("Data", "Use a seeded sample of this many images.", metavar="N")]
 NoLabels = Annotated[bool, option("Data", "Ignore the data's labels.", "--no-labels")]
+LabelColumn = Annotated[str | None, option("Data", "Where a table has its labels.", metavar="NAME")]
+SkipUnreadable = Annotated[bool, option("Data", "List damaged images and leave them out.", "--skip-unreadable")]
+LabelOrder = Annotated[
+    Literal["index", "text", "natural"] | None,
+    option("Data", "Match classes by position: index, text (1, 10, 2) or natural (1, 2, 10).", metavar="ORDER"),
+]
 LabelMap = Annotated[
     list[str] | None, option("Data", "Match a class of the data to one of the model. Repeatable.", metavar="A=B")
 ]
@@ -79,16 +96,3 @@ Seed = Annotated[int, option("Running", "Decides every random draw.", metavar="N
 BatchSize = Annotated[int | None, option("Running", "Images in each batch.", metavar="N")]
 Workers = Annotated[int | None, option("Running", "Threads that decode images.", metavar="N")]
 Device = Annotated[str, option("Running", "cpu, cuda, cuda:1, mps, or auto.", metavar="NAME")]
-
-
-def preprocessing(size: str | None, mean: str | None, std: str | None, crop_fraction: float | None) -> dict[str, Any]:
-    given = {"size": size, "mean": mean, "std": std, "crop_fraction": crop_fraction}
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def label_pairs(typed: list[str] | None) -> dict[str, str]:
-    pairs = [text.rpartition("=") for text in typed or ()]
-    for ours, equals, theirs in pairs:
-        if not ours or not theirs:
-            raise InputError(f"--label-map takes DATA_NAME=MODEL_NAME, not '{ours}{equals}{theirs}'.")
-    return {ours.strip(): theirs.strip() for ours, _, theirs in pairs}

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tintproof.color.spaces import to_lab
 
-_SAMPLED_SIDE = 32
+_SAMPLED_SIDE = 16
 
 
 def mean_difference(first: Tensor, second: Tensor) -> Tensor:
-    """Each pair of images' mean CIEDE2000, over a grid of at most 32x32 pixels. About 1 is just visible."""
+    """Each pair of images' mean CIEDE2000, over a grid of at most 16x16 pixels. About 1 is just visible."""
     down, across = (math.ceil(side / _SAMPLED_SIDE) for side in first.shape[-2:])
     one, other = (to_lab(images[..., ::down, ::across]) for images in (first, second))
     return ciede2000(one, other).mean((-2, -1))

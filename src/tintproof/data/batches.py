@@ -4,41 +4,78 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, starmap
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from PIL import Image
 from torch import Tensor
 
 from tintproof.batch import Batch
-from tintproof.data.decoding import decode
+from tintproof.data.decoding import UnreadableImage, decode
 from tintproof.data.imageset import Encoded, ImageSet, Indices
-from tintproof.errors import require_at_least
+from tintproof.errors import InputError, require_at_least
+from tintproof.runtime.progress import Progress
+from tintproof.runtime.ranks import Ranks
 
 Prepare = Callable[[Image.Image], Tensor]
+Result = TypeVar("Result")
+
+_MOST_NOTED = 20
 
 
 def stream_pixels(images: ImageSet, prepare: Prepare, workers: int | None, ahead: int) -> Iterator[Tensor]:
     """Yield each image's prepared pixels in order, with up to `ahead` decoded in the background."""
+    return _in_order(lambda name, encoded: prepare(decode(encoded, name)), images, workers, ahead)
+
+
+def without_unreadable(images: ImageSet, workers: int | None, progress: Progress, ranks: Ranks) -> ImageSet:
+    """Decode everything once beforehand, so that every attack and every epoch sees the same images."""
+
+    def problem_with(name: str, encoded: Encoded) -> str | None:
+        try:
+            decode(encoded, name)
+        except UnreadableImage as error:
+            return error.problem
+        return None
+
+    mine, found = images.take(ranks.share(range(len(images)))), {}
+    progress.start("Checking images", len(mine))
+    for image_id, problem in zip(mine.ids, _in_order(problem_with, mine, workers, 64), strict=True):
+        if problem:
+            found[image_id] = problem
+        progress.advance()
+    problems = {image_id: problem for part in ranks.gather(found) for image_id, problem in part.items()}
+    for image_id, problem in islice(problems.items(), _MOST_NOTED):
+        progress.note(f"Skipping {image_id}, which {problem}.")
+    if len(problems) == len(images):
+        raise InputError(f"No image in {images.source} can be read. Check the paths and the files.")
+    readable = images.keeping([image_id not in problems for image_id in images.ids], "unreadable")
+    return replace(readable, unreadable={**images.unreadable, **problems})
+
+
+def _in_order(
+    work: Callable[[str, Encoded], Result], images: ImageSet, workers: int | None, ahead: int
+) -> Iterator[Result]:
     require_at_least(0, workers=workers)
-
-    def load(image_id: str, encoded: Encoded) -> Tensor:
-        name = str(encoded) if isinstance(encoded, Path) else f"Row {image_id} of {images.source}"
-        return prepare(decode(encoded, name))
-
+    jobs = (
+        (str(encoded) if isinstance(encoded, Path) else f"{image_id} in {images.source}", encoded)
+        for image_id, encoded in zip(images.ids, images.encoded(), strict=True)
+    )
     if workers is None:
-        # Half of the cores, since the model needs some too. With one or two, threads only get in its way.
-        cores = os.cpu_count() or 1
+        # Half of this process's share of the cores, since the model needs some too. With two, threads only hinder it.
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         workers = min(8, cores // 2) if cores > 2 else 0
     if workers == 0:
-        yield from map(load, images.ids, images.encoded())
+        yield from starmap(work, jobs)
         return
     # Threads are enough, because Pillow releases the GIL while it decodes and resizes.
     with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[Tensor]] = deque()
-        for job in zip(images.ids, images.encoded(), strict=True):
-            pending.append(pool.submit(load, *job))
+        pending: deque[Future[Result]] = deque()
+        for job in jobs:
+            pending.append(pool.submit(work, *job))
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:

@@ -1,77 +1,60 @@
-"""Image files in class folders, or in one flat folder."""
+"""Image files in class folders or in one flat folder, perhaps under a folder for each split."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from tintproof.data.decoding import IMAGE_SUFFIXES
-from tintproof.data.imageset import ImageSet, Indices
+from tintproof.data.decoding import is_image_name
+from tintproof.data.imageset import Encoded, ImageSet, Indices
+from tintproof.data.source import SPLITS, TRAINING_SPLITS, Source
+from tintproof.data.trees import Folder, Tree
 from tintproof.errors import InputError, some
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def open_folders(tree: Tree, labeled: bool) -> Source:
+    names = tree.entries().folders
+    splits = [name for name in names if name.lower() in SPLITS]
+    # "train" is also a class: a vehicle. Alone among other folders, a split's name proves nothing.
+    has_splits = len(splits) > 1 or splits == names
+    return Source(str(tree.source), names if has_splits else (), partial(list_folder, tree, labeled=labeled))
 
 
-def list_folder(root: Path, split: str | None = None, labeled: bool = True) -> ImageSet:
-    """List `root`, or its subfolder `split`. An image's class is the first folder below that."""
-    folder = root / split if split else root
+def open_single_image(path: Path) -> Source:
+    images = list_files(Folder(path.parent), [path.name], None, Counter()).named(path)
+    return Source(str(path), (), lambda split: images)
+
+
+def list_folder(tree: Tree, split: str | None, labeled: bool) -> ImageSet:
+    """An image's class is the first folder below the split's."""
+    paths, passed_over = find_images(tree, split)
+    images = list_files(tree, paths, split, passed_over)
+    below = [path.removeprefix(f"{split}/" if split else "").partition("/") for path in paths]
+    loose, classes = ([first for first, slash, _ in below if bool(slash) == nested] for nested in (False, True))
+    if not labeled or set(classes) <= {"images"}:
+        return images
+    if loose:
+        raise InputError(
+            f"{tree.source / (split or '')} has both class folders ({some(sorted(set(classes)), 3)}) and images "
+            f"outside them ({some(loose, 3)}). Move those into a class folder, or pass --no-labels."
+        )
+    # A class that this split lacks still takes up a place in the order that the model was trained with.
+    training = [name for name in tree.entries().folders if split and name.lower() in TRAINING_SPLITS]
+    return images.with_labels(classes, sorted({*classes}.union(*(tree.entries(name).folders for name in training))))
+
+
+def find_images(tree: Tree, folder: str | None) -> tuple[list[str], Counter[str]]:
     passed_over: Counter[str] = Counter()
-    paths = list(_walk(folder, (), frozenset(), passed_over))
-    if not paths:
+    files = list(tree.walk(folder or "", passed_over))
+    if not (paths := list(filter(is_image_name, files))):
         raise InputError(
-            f"{folder} holds no images. Give a folder of images, a folder of class folders, or parquet files."
+            f"{tree.source / (folder or '')} holds no images. Give images, class folders, parquet files or tar shards."
         )
-    loose = [parts[0] for parts in paths if len(parts) == 1]
-    class_names = sorted({parts[0] for parts in paths if len(parts) > 1}) if labeled else []
-    if loose and class_names:
-        raise InputError(
-            f"{folder} has both class folders ({some(class_names, 3)}) and images outside them "
-            f"({some(loose, 3)}). Move those into a class folder, or pass --no-labels."
-        )
-    numbers = {name: number for number, name in enumerate(class_names)}
-    labels = np.array([numbers[parts[0]] for parts in paths]) if class_names else None
-    names = ["/".join((split, *parts) if split else parts) for parts in paths]
-    return _files(root, names, split, labels, class_names, passed_over)
+    return paths, passed_over + Counter({"not an image file": len(files) - len(paths)})
 
 
-def list_single_image(path: Path) -> ImageSet:
-    return _files(path.parent, [path.name], None, None, [], Counter(), source=path)
+def list_files(tree: Tree, paths: Sequence[str], split: str | None, passed_over: Counter[str]) -> ImageSet:
+    def read(rows: Indices) -> Iterator[Encoded]:
+        return (tree.file(paths[row]) for row in rows)
 
-
-def _files(
-    root: Path,
-    names: list[str],
-    split: str | None,
-    labels: Indices | None,
-    class_names: list[str],
-    passed_over: Counter[str],
-    source: Path | None = None,
-) -> ImageSet:
-    def read(rows: Indices) -> Iterator[Path]:
-        return (root / names[row] for row in rows)
-
-    # Ids go into JSON and parquet, which hold only valid text; a file's name need not be.
-    ids = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
-    rows = np.arange(len(names))
-    return ImageSet(str(source or root), split, ids, labels, class_names, rows, read, dict(passed_over))
-
-
-def _walk(
-    folder: Path, parts: tuple[str, ...], ancestors: frozenset[Path], passed_over: Counter[str]
-) -> Iterator[tuple[str, ...]]:
-    if (real := folder.resolve()) in ancestors:
-        passed_over["circular link"] += 1
-        return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if is_hidden(entry.name):
-            passed_over["hidden"] += 1
-        elif entry.is_dir():
-            yield from _walk(Path(entry), (*parts, entry.name), ancestors | {real}, passed_over)
-        elif Path(entry.name).suffix.lower() in IMAGE_SUFFIXES:
-            yield (*parts, entry.name)
-        else:
-            passed_over["not an image file"] += 1
+    return ImageSet.of(tree.source, split, paths, read, passed_over)

@@ -3,28 +3,27 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tintproof.data.imageset import ImageSet, Indices
+from tintproof.data.imageset import ImageSet, Indices, rows_within
 from tintproof.errors import InputError, reason, some
 
 _ROWS_PER_READ = 64
-_NO_LABEL = -1
 
 
-def list_parquet(source: Path, files: Sequence[Path], split: str, labeled: bool = True) -> ImageSet:
+def list_parquet(
+    source: object, files: Sequence[Path], split: str, labeled: bool, label_column: str | None
+) -> ImageSet:
     with _opened(files[0]) as first:
         schema = first.schema_arrow
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     image_column = _image_column(files[0], schema)
-    label_column = _label_column(files[0], schema, features) if labeled else None
+    label_column = _label_column(files[0], schema, features, label_column) if labeled else None
 
     counts, values = [], []
     for path in files:
@@ -38,28 +37,8 @@ def list_parquet(source: Path, files: Sequence[Path], split: str, labeled: bool 
         raise InputError(f"{source} has no rows in its {split} split. Choose another with --split.")
 
     ids = [f"{split}/{row}" for row in range(sum(counts))]
-    reader = partial(_read, files, image_column)
-    images = ImageSet(str(source), split, ids, None, (), np.arange(len(ids)), reader)
-    return _with_labels(images, values, features.get(label_column, {}).get("names"))
-
-
-def _with_labels(images: ImageSet, values: list[Any], names: list[str] | None) -> ImageSet:
-    known = [row for row, value in enumerate(values) if value not in (None, _NO_LABEL)]
-    if not known:
-        return images
-    values = [values[row] for row in known]
-    if names is None:
-        distinct, labels = np.unique(values, return_inverse=True)
-        names = [str(name) for name in distinct]
-    elif strays := sorted(set(values) - set(range(len(names))), key=str):
-        raise InputError(
-            f"{images.source} names {len(names)} classes but has the labels {some(strays)}. "
-            "Mend them, or pass --no-labels."
-        )
-    else:
-        labels = np.array(values, dtype=np.int64)
-    passed_over = {"no label": len(images) - len(known)} if len(known) < len(images) else {}
-    return replace(images.take(known), labels=labels, class_names=names, passed_over=passed_over)
+    images = ImageSet.of(source, split, ids, partial(_read, files, image_column))
+    return images.with_numbered_labels(values, features.get(label_column, {}).get("names"))
 
 
 def holds_images(path: Path) -> bool:
@@ -83,15 +62,16 @@ def _image_column(path: Path, schema: pa.Schema) -> str:
     return candidates[0]
 
 
-def _label_column(path: Path, schema: pa.Schema, features: dict[str, Any]) -> str | None:
-    for name in ("label", "labels"):
-        if name in schema.names and not pa.types.is_nested(schema.field(name).type):
+def _label_column(path: Path, schema: pa.Schema, features: dict[str, Any], wanted: str | None) -> str | None:
+    plain = [column.name for column in schema if not pa.types.is_nested(column.type)]
+    for name in [wanted] if wanted else ["label", "labels"]:
+        if name in plain:
             return name
+    if wanted:
+        raise InputError(f"{path} has no labels under '{wanted}'. Pass --label-column with one of {some(plain, 8)}.")
     candidates = [name for name in schema.names if "names" in features.get(name, ())]
     if len(candidates) > 1:
-        raise InputError(
-            f"{path} has several label columns ({some(candidates)}). Name one 'label', or pass --no-labels."
-        )
+        raise InputError(f"{path} has several label columns ({some(candidates)}). Choose one with --label-column.")
     return candidates[0] if candidates else None
 
 
@@ -101,7 +81,7 @@ def _read(files: Sequence[Path], column: str, rows: Indices) -> Iterator[bytes]:
         with _opened(path) as file:
             for group in range(file.num_row_groups):
                 count = file.metadata.row_group(group).num_rows
-                if len(wanted := _within(rows, start, count)):
+                if len(wanted := rows_within(rows, start, count)):
                     yield from _read_group(file, group, column, wanted)
                 start += count
 
@@ -109,16 +89,10 @@ def _read(files: Sequence[Path], column: str, rows: Indices) -> Iterator[bytes]:
 def _read_group(file: pq.ParquetFile, group: int, column: str, rows: Indices) -> Iterator[bytes]:
     start = 0
     for chunk in file.iter_batches(_ROWS_PER_READ, [group], [column], use_threads=False):
-        for image in chunk.column(0).take(_within(rows, start, len(chunk))).to_pylist():
+        for image in chunk.column(0).take(rows_within(rows, start, len(chunk))).to_pylist():
             # A row without bytes fails in the decoder, which names it.
             yield (image or {}).get("bytes") or b""
         start += len(chunk)
-
-
-def _within(rows: Indices, start: int, count: int) -> Indices:
-    """The sorted `rows` that fall in a stretch, counted from its start."""
-    first, last = np.searchsorted(rows, [start, start + count])
-    return rows[first:last] - start
 
 
 @contextmanager

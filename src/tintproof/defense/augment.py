@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from tintproof.attacks import Attack, Search
 from tintproof.attacks.oracle import Oracle
+from tintproof.defense.distortion import distort
 from tintproof.defense.loop import Step
 from tintproof.defense.recipe import Recipe
 
@@ -21,7 +22,7 @@ class Opponent(NamedTuple):
 
 
 def move(step: Step, recipe: Recipe) -> Tensor:
-    """Mirror and shift the step's uint8 pixels."""
+    """Mirror, shift and distort the step's uint8 pixels."""
     pixels = step.batch.pixels
     if recipe.flip:
         # Alternating shows each image both ways every two epochs, which coin tosses do not (Jordan, 2024).
@@ -33,7 +34,7 @@ def move(step: Step, recipe: Recipe) -> Tensor:
         corners = step.draws("shift").integers(2 * reach + 1, 2).tolist()
         crops = zip(padded, corners, strict=True)
         pixels = torch.stack([image[:, top : top + height, left : left + width] for image, (top, left) in crops])
-    return pixels
+    return distort(pixels, step.draws("distortion"), recipe.distortion)
 
 
 def recolor(

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tintproof.errors import InputError, reason
+from tintproof.errors import InputError, differences, reason
 from tintproof.runtime.files import atomic_file
+from tintproof.runtime.ranks import Ranks
 
 FORMAT_VERSION = 1
 FOLDER = ".checkpoints"
@@ -21,19 +22,16 @@ FOLDER = ".checkpoints"
 class Checkpoints:
     """One file for each stage of a job, kept in its output folder until the model is written."""
 
-    def __init__(self, out: Path, settings: Mapping[str, Any], overwrite: bool) -> None:
+    def __init__(self, out: Path, settings: Mapping[str, Any], overwrite: bool, ranks: Ranks) -> None:
         """`settings` is everything that decides the weights. `overwrite` discards a job that had others."""
+        self.ranks = ranks
         self._folder = out / FOLDER
         self._settings = json.loads(json.dumps(settings))
-        try:
-            for path in sorted(self._folder.glob("*.pt")):
-                self._read(path)
-        except InputError:
-            if not overwrite:
-                raise
-            self.discard()
+        ranks.from_leader(lambda: self._require_resumable(overwrite))
 
     def save(self, stage: str, step: int, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        if not self.ranks.leads:
+            return
         state = {
             "format_version": FORMAT_VERSION,
             "settings": self._settings,
@@ -47,16 +45,25 @@ class Checkpoints:
     def restore(self, stage: str, module: nn.Module, optimizers: Sequence[Optimizer]) -> int:
         """Load the stage's state if it has one, and return the number of steps done."""
         path = self._folder / f"{stage}.pt"
-        if not path.exists():
+        if not (state := self.ranks.from_leader(lambda: self._read(path) if path.exists() else None)):
             return 0
-        state = self._read(path)
         module.load_state_dict(state["module"])
         for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
         return int(state["step"])
 
     def discard(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if self.ranks.leads:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _require_resumable(self, overwrite: bool) -> None:
+        try:
+            for path in sorted(self._folder.glob("*.pt")):
+                self._read(path)
+        except InputError:
+            if not overwrite:
+                raise
+            self.discard()
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:
@@ -65,21 +72,9 @@ class Checkpoints:
             raise InputError(f"{path} is damaged ({reason(error)}). Pass --overwrite to start over.") from error
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} is from a newer tintproof. Upgrade, or pass --overwrite to start over.")
-        if changes := _differences(state["settings"], self._settings):
+        if changes := differences(state["settings"], self._settings):
             raise InputError(
-                f"{self._folder.parent} holds unfinished training with other settings ({'; '.join(changes[:4])}). "
+                f"{self._folder.parent} holds unfinished training with other settings ({changes}). "
                 "Repeat the earlier command to resume it, or pass --overwrite to start over."
             )
         return state
-
-
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Settings that a later release adds are not in `before`, and do not count."""
-    changes = []
-    for name, old in before.items():
-        new = now.get(name)
-        if isinstance(old, Mapping) and isinstance(new, Mapping):
-            changes += _differences(old, new)
-        elif old != new:
-            changes.append(f"{name} was {old!s:.40}, now {new!s:.40}")
-    return changes

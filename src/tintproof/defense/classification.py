@@ -14,6 +14,7 @@ from tintproof.defense.augment import Opponent, move, recolor, shrink
 from tintproof.defense.loop import Step, Trainer
 from tintproof.defense.recipe import Recipe
 from tintproof.models.classifier import Classifier
+from tintproof.runtime.devices import has_native_bfloat16
 
 _TEMPERATURE = 2.0
 
@@ -35,11 +36,12 @@ def fit_network(
     if not any(parameter.requires_grad for parameter in model.network.parameters()):
         model.network.requires_grad_(True)  # Frozen whole, for serving. A partly frozen network stays so.
     distilled = recipe.distillation if teacher else 0.0
+    bfloat16 = recipe.bfloat16 and has_native_bfloat16(trainer.device)
 
     def as_deployed(images: Tensor) -> Tensor:
         """A search's queries must not move batch norm's statistics."""
         training = [part for part in model.modules() if part.training]
-        logits: Tensor = model.eval()(images)
+        logits = model.eval().in_bfloat16(images, bfloat16)
         for part in training:
             part.training = True
         return logits
@@ -47,10 +49,11 @@ def fit_network(
     def loss_at(step: Step) -> Tensor:
         clean, labels = move(step, recipe), step.batch.labels
         with torch.no_grad():
-            wanted = teacher(to_float(clean)) if teacher and distilled else None
+            wanted = teacher.in_bfloat16(to_float(clean), bfloat16) if teacher and distilled else None
         targets = wanted.argmax(1) if labels is None and wanted is not None else labels
         opponent = None if targets is None else Opponent(Oracle(as_deployed, len(clean)), targets)
-        logits = model(shrink(to_float(recolor(clean, step, recipe, attacks, opponent)), step, recipe))
+        shown = shrink(to_float(recolor(clean, step, recipe, attacks, opponent)), step, recipe)
+        logits = model.in_bfloat16(shown, bfloat16)
         loss: Tensor = logits.new_zeros(())
         if labels is not None and distilled < 1:
             loss += (1 - distilled) * F.cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)

@@ -1,10 +1,10 @@
 """Picks the images that hardening trains on and the ones that judge it, so that none is in both."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tintproof.data.imageset import ImageSet
-from tintproof.data.sources import EVALUATION_SPLITS, TRAINING_SPLITS, Data, find_split, load_data
+from tintproof.data.source import EVALUATION_SPLITS, TRAINING_SPLITS, Source
 from tintproof.errors import InputError
 
 _HELD_OUT_SHARE = 0.2
@@ -18,15 +18,18 @@ class Division(NamedTuple):
     note: str
 
 
-def divide(data: Data | None, split: str | None, eval_data: Data | None, seed: int, labeled: bool) -> Division:
-    training = None if data is None else load_data(data, split, labeled=labeled, prefer=TRAINING_SPLITS)
+def divide(
+    data: Source | None, split: str | None, eval_data: Source | None, seed: int, screen: Callable[[ImageSet], ImageSet]
+) -> Division:
+    """`screen` may leave out unreadable images."""
+    training = None if data is None else screen(data.images(split, TRAINING_SPLITS))
     if eval_data is not None:
-        evaluation = load_data(eval_data, labeled=labeled)
+        evaluation = screen(eval_data.images(None, EVALUATION_SPLITS))
         note = f"Audited on {evaluation.source}."
     elif data is None or training is None:
         return Division(None, None, "Not audited: there was no data. Pass --eval-data to measure the change.")
-    elif other := find_split(data, tuple(name for name in EVALUATION_SPLITS if name != str(training.split).lower())):
-        evaluation = load_data(data, other, labeled=labeled)
+    elif other := data.first_of(name for name in EVALUATION_SPLITS if name != str(training.split).lower()):
+        evaluation = screen(data.images(other, ()))
         note = f"Audited on the {other} split."
     else:
         count = min(_MOST_HELD_OUT, max(1, round(len(training) * _HELD_OUT_SHARE)))
@@ -40,11 +43,10 @@ def divide(data: Data | None, split: str | None, eval_data: Data | None, seed: i
 
 def _without_copies(training: ImageSet, evaluation: ImageSet) -> ImageSet:
     judged = set(evaluation.digests())
-    kept = training.take([position for position, digest in enumerate(training.digests()) if digest not in judged])
+    kept = training.keeping([digest not in judged for digest in training.digests()], "also among the audited images")
     if len(kept) < _FEWEST_TO_TRAIN_ON:
         raise InputError(
             f"{training.source} has too few images to train on, apart from those that the result is audited on. "
             "Give more, or leave DATA out to use the shipped shield."
         )
-    copies = {"also among the audited images": len(training) - len(kept)} if len(kept) < len(training) else {}
-    return replace(kept, passed_over={**kept.passed_over, **copies})
+    return kept

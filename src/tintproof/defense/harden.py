@@ -7,10 +7,12 @@ from typing import Any, Literal, get_args
 
 from tintproof.attacks.catalog import AttackChoice, resolve_attacks
 from tintproof.auditing.audit import audit
+from tintproof.auditing.provenance import shared_fingerprint
+from tintproof.data.batches import without_unreadable
 from tintproof.data.imageset import ImageSet
-from tintproof.data.labels import match_classes, model_labels
+from tintproof.data.labels import LabelOrder, LabelRules, model_labels
 from tintproof.data.pixel_cache import PixelCache
-from tintproof.data.sources import Data
+from tintproof.data.sources import Data, open_data
 from tintproof.defense.checkpoint import Checkpoints
 from tintproof.defense.classification import fit_network
 from tintproof.defense.evaluation import divide
@@ -30,6 +32,7 @@ from tintproof.report.run_folder import COMPARISON_PAGE
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, require_apart
 from tintproof.runtime.progress import SILENT, Progress
+from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
 
 Method = Literal["shield", "finetune", "both"]
@@ -53,7 +56,7 @@ def harden(
     *,
     out: PathLike,
     method: Method = "shield",
-    augment: AttackChoice = "ccp-variable",
+    augment: AttackChoice | None = None,
     scale: float | None = None,
     bias: float | None = None,
     recipe: RecipeChoice | None = None,
@@ -63,6 +66,8 @@ def harden(
     limit: int | None = None,
     labeled: bool = True,
     label_map: Mapping[str, str] | None = None,
+    label_order: LabelOrder | None = None,
+    skip_unreadable: bool = False,
     eval_data: Data | None = None,
     eval_limit: int | None = None,
     attacks: AttackChoice | None = None,
@@ -71,6 +76,7 @@ def harden(
     seed: int = 0,
     workers: int | None = None,
     device: str = "auto",
+    distributed: bool | None = None,
     overwrite: bool = False,
     progress: Progress = SILENT,
 ) -> Hardened:
@@ -81,26 +87,34 @@ def harden(
     Args:
         data: Training images, with or without labels. Without any, `"shield"` uses the shipped shield.
         method: A `"shield"` in front of the untouched network, a `"finetune"` of the network, or `"both"`.
-        augment: The attacks that a fine-tune recolors with, at `scale` and `bias`.
+        augment: The attacks that a fine-tune recolors with, at `scale` and `bias`. The default is CCP.
         recipe: Changes to the fine-tune or, for `"shield"`, to the shield's fit. So are `epochs` and `batch_size`.
         eval_data: Images to audit on. The default is the validation or test split, or else held-out images.
         attacks: What to audit with, on at most `eval_limit` images. The default `suite` here is `"quick"`.
     """
-    original, out, target = load_model(model), Path(out), pick_device(device)
+    original, out, target, ranks = load_model(model), Path(out), pick_device(device), Ranks.join(distributed)
     _require_possible(method, original, data)
     require_at_least(1, trials=trials, eval_limit=eval_limit)
     suite = suite or (None if attacks else "quick")
     resolve_attacks(attacks, suite, scale, bias)  # Fail now and not after training.
-    recolorings = training_attacks(augment, scale, bias)
-    recipes = _recipes(method, recipe, epochs=epochs, batch_size=batch_size)
-    training, evaluation, note = divide(data, split, eval_data, seed, labeled)
+    recipes = _recipes(method, recipe, epochs=epochs, batch_size=batch_size, scale=scale, bias=bias)
+    recolorings = training_attacks(augment or "ccp-variable", recipes.get("network") or recipes["shield"])
+    rules = LabelRules(label_map or {}, label_order)
+
+    def screen(images: ImageSet) -> ImageSet:
+        return without_unreadable(images, workers, progress, ranks) if skip_unreadable else images
+
+    own, other = (
+        None if each is None else open_data(each, labeled=labeled, progress=progress) for each in (data, eval_data)
+    )
+    training, evaluation, note = divide(own, split, other, seed, screen)
     require_apart(out, *original.sources, *(images.source for images in (training, evaluation) if images))
 
-    with MODEL_FOLDER.writing(out, overwrite) as draft:
+    with ranks.writing(MODEL_FOLDER, out, overwrite) as draft:
         hardened = original.working_copy(target)
         hardened.name, outputs = str(out), hardened.count_outputs()
         if evaluation:
-            _match(evaluation, original, label_map)
+            rules.within(evaluation).match(evaluation, original.class_spellings(), outputs)
         if "shield" in recipes:
             hardened.shield = read_shield(SHIPPED_SHIELD).to(target)
 
@@ -108,41 +122,46 @@ def harden(
         matches = {}
         if training:
             if "network" in recipes:
-                matches = _match(training, original, label_map)
+                matches = rules.within(training).match(training, original.class_spellings(), outputs)
                 recipes["network"] = _with_enough_distillation(recipes["network"], matches, outputs)
             training = training.sample(limit, seed)
             progress.note(f"Training data: {training}")
-            settings |= {"data": training.fingerprint, "labels": matches, "attacks": describe(recolorings)}
+            settings |= {
+                "data": shared_fingerprint(training, ranks),
+                "labels": matches,
+                "attacks": describe(recolorings),
+            }
             settings |= {stage: each.model_dump() for stage, each in recipes.items()}
-        trainer = Trainer(seed, target, Checkpoints(out, settings, overwrite), progress)
+        trainer = Trainer(seed, target, Checkpoints(out, settings, overwrite, ranks), progress)
 
-        if training and hardened.shield and "shield" in recipes:
-            cache = PixelCache([training], None, thumbnails_for(original.preprocessing), draft, workers, progress)
+        mine = training and trainer.share(training)
+        if mine and hardened.shield and "shield" in recipes:
+            cache = PixelCache([mine], None, thumbnails_for(original.preprocessing), draft, workers, progress)
             fit_shield(trainer, hardened.shield, cache, recipes["shield"])
-        if training and "network" in recipes:
-            prepare, labels = original.preprocessing.geometry(), model_labels(training, matches)
-            cache = PixelCache([training], labels, prepare, draft, workers, progress)
+        if mine and "network" in recipes:
+            prepare, labels = original.preprocessing.geometry(), model_labels(mine, matches)
+            cache = PixelCache([mine], labels, prepare, draft, workers, progress)
             fit_network(trainer, hardened, cache, recipes["network"], recolorings, original.working_copy(target))
-        write_model(hardened, draft, {"command": "harden", **settings, "versions": software_versions()})
+        if ranks.leads:
+            write_model(hardened, draft, {"command": "harden", **settings, "versions": software_versions()})
 
         comparison = None
         if evaluation:
-            options: dict[str, Any] = {
-                "attacks": attacks,
-                "suite": suite,
-                "trials": trials,
-                "scale": scale,
-                "bias": bias,
-            }
-            options |= {"limit": eval_limit, "label_map": _within(evaluation, label_map), "seed": seed}
-            options |= {"workers": workers, "device": device, "progress": progress}
-            audit(original, evaluation, draft / AUDITS / "before", **options)
-            audit(hardened, evaluation, draft / AUDITS / "after", **options)
-            comparison = compare(draft / AUDITS / "before", draft / AUDITS / "after")
-            (draft / AUDITS / COMPARISON_PAGE).write_text(comparison_page(comparison, note), "utf-8")
+            options: dict[str, Any] = {"attacks": attacks, "suite": suite, "trials": trials, "scale": scale}
+            options |= {"bias": bias, "label_map": rules.within(evaluation).renames, "label_order": label_order}
+            options |= {"limit": eval_limit, "seed": seed, "workers": workers, "device": device}
+            for name, each in (("before", original), ("after", hardened)):
+                audit(each, evaluation, draft / AUDITS / name, distributed=distributed, progress=progress, **options)
+            comparison = ranks.from_leader(lambda: _compared(draft / AUDITS, note))
     trainer.checkpoints.discard()
     page = out / AUDITS / COMPARISON_PAGE if comparison else None
     return Hardened(hardened.to(original.mean.device), comparison, page, note)
+
+
+def _compared(audits: Path, note: str) -> Comparison:
+    comparison = compare(audits / "before", audits / "after")
+    (audits / COMPARISON_PAGE).write_text(comparison_page(comparison, note), "utf-8")
+    return comparison
 
 
 def _require_possible(method: Method, model: Classifier, data: Data | None) -> None:
@@ -151,7 +170,7 @@ def _require_possible(method: Method, model: Classifier, data: Data | None) -> N
     if method != "shield" and data is None:
         raise InputError(f"--method {method} needs training images. Give DATA, or use --method shield.")
     if method != "shield" and not list(model.network.parameters()):
-        raise InputError(f"{model.name} has no weights to fine-tune. Use --method shield.")
+        raise InputError(f"{model.name} has no weights to fine-tune in PyTorch. Use --method shield.")
 
 
 def _with_enough_distillation(recipe: Recipe, matches: Mapping[str, int], outputs: int) -> Recipe:
@@ -162,18 +181,11 @@ def _with_enough_distillation(recipe: Recipe, matches: Mapping[str, int], output
     return recipe.model_copy(update={"distillation": max(least, recipe.distillation)})
 
 
-def _recipes(method: Method, given: RecipeChoice | None, **options: int | None) -> dict[str, Recipe]:
+def _recipes(method: Method, given: RecipeChoice | None, **options: float | None) -> dict[str, Recipe]:
     """The stages that a method trains, each with its recipe."""
+    own = resolve_recipe("shield" if method == "shield" else "finetune", given, **options)
+    if own.pretrained or own.preprocessing:
+        raise InputError("harden keeps the model's weights and preprocessing. Take those out of the recipe.")
     if method == "shield":
-        return {"shield": resolve_recipe("shield", given, **options)}
-    shield = {"shield": resolve_recipe("shield")} if method == "both" else {}
-    return {**shield, "network": resolve_recipe("finetune", given, **options)}
-
-
-def _match(images: ImageSet, model: Classifier, label_map: Mapping[str, str] | None) -> dict[str, int]:
-    return match_classes(images, model.class_spellings(), _within(images, label_map))
-
-
-def _within(images: ImageSet, label_map: Mapping[str, str] | None) -> dict[str, str]:
-    """One map serves both splits, though a class may be missing from one."""
-    return {name: match for name, match in (label_map or {}).items() if name in images.class_names}
+        return {"shield": own}
+    return {"shield": resolve_recipe("shield"), "network": own} if method == "both" else {"network": own}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from tintproof.defense.recipe import Recipe
 
@@ -19,11 +19,14 @@ def build_optimizers(module: nn.Module, recipe: Recipe) -> list[Optimizer]:
         {"params": [parameter for parameter in others if parameter.ndim > 1], "weight_decay": recipe.weight_decay},
         {"params": [parameter for parameter in others if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    optimizers: list[Optimizer] = [
-        SGD(groups, recipe.learning_rate, recipe.momentum, nesterov=True)
-        if recipe.optimizer == "sgd"
-        else AdamW(groups, recipe.learning_rate, betas=(0.9, 0.99))
-    ]
+    optimizers: list[Optimizer]
+    match recipe.optimizer:
+        case "sgd":
+            optimizers = [SGD(groups, recipe.learning_rate, recipe.momentum, nesterov=True)]
+        case "adam":
+            optimizers = [Adam(groups, recipe.learning_rate)]
+        case "adamw":
+            optimizers = [AdamW(groups, recipe.learning_rate, betas=(0.9, 0.99))]
     if filters:
         optimizers.append(Muon(filters, recipe.filter_rate, recipe.momentum))
     for optimizer in optimizers:

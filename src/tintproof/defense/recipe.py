@@ -1,6 +1,5 @@
 """Everything that shapes a training run, as data."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -9,60 +8,103 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tintproof.errors import InputError, reason
 from tintproof.runtime.files import PathLike
+from tintproof.runtime.reading import read_toml
 
 RECIPES = Path(__file__).parent / "recipes"
 
 
-class Recipe(BaseModel):
-    """docs/training.md describes each field. Rates rise over the warm-up, then fall linearly to zero."""
-
+class _Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Phase(_Settings):
+    """A stretch of training at `factor` times the learning rate, or cycling from there to `peak` times that."""
+
+    epochs: int = Field(ge=1)
+    factor: float = Field(gt=0)
+    peak: float = Field(1, ge=1)
+    half_cycle: int = Field(1, ge=1)
+
+    def rate_factor(self, step: int) -> float:
+        """Smith's triangular2 (arXiv 1506.01186): each cycle rises half as far as the last."""
+        cycle, within = divmod(step, 2 * self.half_cycle)
+        return self.factor * (1 + (self.peak - 1) * (1 - abs(within / self.half_cycle - 1)) * 0.5**cycle)
+
+
+class Distortion(_Settings):
+    """The most of each. Angles are in degrees, `blur` is a sigma in pixels, and the rest are shares."""
+
+    flip_vertical: bool = False
+    rotation: float = Field(0, ge=0, le=180)
+    shear: float = Field(0, ge=0, le=60)
+    zoom: float = Field(0, ge=0, lt=1)
+    blur: float = Field(0, ge=0, le=0.6)
+    brightness: float = Field(0, ge=0, lt=1)
+    contrast: float = Field(0, ge=0, lt=1)
+    erase: float = Field(0, ge=0, lt=1)
+
+
+class Recipe(_Settings):
+    """docs/training.md describes each field."""
+
+    pretrained: bool = False
+    preprocessing: dict[str, Any] = {}
 
     epochs: int = Field(ge=1)
     max_steps: int | None = Field(None, ge=1)
     batch_size: int = Field(ge=2)
 
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     learning_rate: float = Field(gt=0)
     filter_rate: float = Field(0, ge=0)
     momentum: float = Field(0.9, gt=0, lt=1)
     weight_decay: float = Field(0, ge=0)
     warmup: float = Field(0, ge=0, lt=1)
+    phases: tuple[Phase, ...] = ()
     freeze_norm: bool = False
+    bfloat16: bool = True
 
     label_smoothing: float = Field(0, ge=0, lt=1)
     distillation: float = Field(0, ge=0, le=1)
 
     flip: bool = True
     shift: float = Field(0, ge=0, lt=0.5)
+    distortion: Distortion = Distortion()
     small_start: float = Field(0, ge=0, lt=1)
     color_share: float = Field(0.5, ge=0, le=1)
     color_draws: Literal["fresh", "fixed-copy"] = "fresh"
+    scale: float | None = None
+    bias: float | None = None
 
     def rate_factor(self, step: int, steps: int) -> float:
-        return min((step + 1) / max(1, self.warmup * steps), 1 - step / steps)
+        """Rates rise over the warm-up. They then follow the phases, stretched to fit, or fall linearly to zero."""
+        warming, start = (step + 1) / max(1, self.warmup * steps), 0.0
+        for phase in self.phases:
+            end = start + steps * phase.epochs / sum(each.epochs for each in self.phases)
+            if step < round(end):
+                return min(1, warming) * phase.rate_factor(step - round(start))
+            start = end
+        return min(warming, 1 - step / steps)
 
 
 RecipeChoice = PathLike | Mapping[str, Any] | Recipe
 
 
-def resolve_recipe(default: str, given: RecipeChoice | None = None, **options: int | None) -> Recipe:
+def resolve_recipe(default: str, given: RecipeChoice | None = None, **options: float | None) -> Recipe:
     """Start from a built-in recipe, then apply the user's file or fields, then the options that were set."""
     if isinstance(given, Recipe | Mapping) or given is None:
         source, changes = "The recipe", dict(given or {})
     else:
-        source, changes = f"The recipe {given}", _read(Path(given))
+        source, changes = f"The recipe {given}", read_toml(_recipe_file(given))
     changes |= {name: value for name, value in options.items() if value is not None}
     if "epochs" in changes:
         changes.setdefault("max_steps", None)  # A built-in cap must not cut short what the user asked for.
     try:
-        return Recipe.model_validate(_read(RECIPES / f"{default}.toml") | changes)
+        return Recipe.model_validate(read_toml(RECIPES / f"{default}.toml") | changes)
     except ValidationError as error:
         raise InputError(f"{source} is not valid: {reason(error)}.") from error
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"The recipe {path} cannot be read ({reason(error)}). Give a TOML file.") from error
+def _recipe_file(name: PathLike) -> Path:
+    built_in = RECIPES / f"{name}.toml"
+    return built_in if not Path(name).exists() and built_in.exists() else Path(name)

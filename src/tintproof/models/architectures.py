@@ -12,10 +12,14 @@ from torch import nn
 from tintproof.errors import InputError, reason
 from tintproof.models.checkpoints import Weights
 from tintproof.models.cifar_resnet import CifarResNet
+from tintproof.models.paper_networks import CifarVGG16, SmallDenseNet
 from tintproof.models.quicknet import QuickNet
 
 CIFAR_ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     **{f"cifar_resnet{depth}": partial(CifarResNet, depth) for depth in (20, 32, 44, 56, 110)},
+    "cifar_resnet56_projection": partial(CifarResNet, 56, project=True),
+    "cifar_vgg16": CifarVGG16,
+    "cifar_small_densenet": SmallDenseNet,
     "cifar_quicknet": QuickNet,
 }
 

@@ -3,8 +3,10 @@
 import argparse
 import pickle
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
@@ -15,6 +17,15 @@ Weights = dict[str, Tensor]
 
 _NESTS = ("state_dict", "model_state_dict", "model", "net")
 _WRAPPERS = ("module", "_orig_mod")
+# Plain data that training scripts save beside their weights. None of it runs code when it is loaded.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    *((PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
+    *((PureWindowsPath, f"{module}.WindowsPath") for module in ("pathlib", "pathlib._local")),
+    *((np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
+]
 
 
 def read_weights(path: Path) -> Weights:
@@ -23,7 +34,7 @@ def read_weights(path: Path) -> Weights:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with torch.serialization.safe_globals(_HARMLESS):
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
@@ -43,7 +54,7 @@ def read_weights(path: Path) -> Weights:
 def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
     """Fill every parameter and buffer, or refuse: a partly loaded model would look like a weak one."""
     wanted = network.state_dict()
-    weights = _unwrapped(weights, wanted)
+    weights = _unwrapped(weights, wanted, source)
     problems = {
         "it lacks": [key for key in wanted if key not in weights and not key.endswith("num_batches_tracked")],
         "the model has no": [key for key in weights if key not in wanted],
@@ -62,14 +73,29 @@ def write_weights(network: nn.Module, path: Path) -> None:
     path.write_bytes(save({key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in weights}))
 
 
-def _unwrapped(weights: Weights, wanted: Mapping[str, Tensor]) -> Weights:
-    """Undo what DataParallel, torch.compile and Lightning put in front of the model's own keys."""
+def same_layout(one: nn.Module, other: nn.Module) -> bool:
+    def layout(network: nn.Module) -> object:
+        shapes = {key: value.shape for key, value in network.state_dict().items()}
+        return [type(module) for module in network.modules()], shapes
+
+    return layout(one) == layout(other)
+
+
+def _unwrapped(weights: Weights, wanted: Mapping[str, Tensor], source: object) -> Weights:
+    """Undo what DataParallel, torch.compile and Lightning put in front of the model's own keys.
+
+    Under Lightning the network is one attribute among others, such as a loss with class weights.
+    """
     known = {_bare(key): key for key in wanted}
     bare = {_bare(key): value for key, value in weights.items()}
-    while bare.keys().isdisjoint(known) and len({key.partition(".")[0] for key in bare}) == 1:
-        if not all("." in key for key in bare):
-            break
-        bare = {key.partition(".")[2]: value for key, value in bare.items()}
+    if known and (first := next(iter(known))) not in bare:
+        prefixes = [key.removesuffix(first) for key in bare if key.endswith(f".{first}")]
+        needed = [key for key in known if not key.endswith("num_batches_tracked")]
+        prefixes = [prefix for prefix in prefixes if all(prefix + key in bare for key in needed)]
+        if len(prefixes) > 1:
+            raise InputError(f"{source} holds several such networks ({some(prefixes)}). Save the one to test alone.")
+        if prefixes:
+            bare = {key.removeprefix(prefixes[0]): value for key, value in bare.items() if key.startswith(prefixes[0])}
     return {known.get(key, key): value for key, value in bare.items()}
 
 

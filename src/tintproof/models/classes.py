@@ -15,6 +15,7 @@ CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 Classes = PathLike | Sequence[str]
 
 
+@cache
 def imagenet_classes(count: int = 1000) -> tuple[str, ...] | None:
     """The WordNet ids of the ImageNet label set that has this many classes, if there is one."""
     subsets = {1000: "imagenet-1k", 11821: "imagenet-12k", 21841: "imagenet-22k", 21843: "imagenet-21k-goog"}
@@ -44,6 +45,18 @@ def spellings(name: str) -> list[str]:
     if description not in _wordnet_descriptions():
         return [name]
     return [*(synonym.strip() for synonym in description.split(",")), description, name]
+
+
+def with_wordnet_ids(classes: Sequence[str]) -> Sequence[str]:
+    """Many ImageNet models name their classes in words. If nearly all are ImageNet's, in its order, use its ids.
+
+    Data sets are filed under those ids, and they tell the two cranes apart.
+    """
+    known = imagenet_classes() or ()
+    if len(classes) - len(known) not in (0, 1):
+        return classes
+    agreeing = sum(name in spellings(own) for name, own in zip(classes[-len(known) :], known, strict=True))
+    return [*classes[: -len(known)], *known] if agreeing >= 0.98 * len(known) else classes
 
 
 def display_names(classes: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from tintproof.color.pixels import to_float
 from tintproof.errors import InputError, reason
 from tintproof.models.architectures import timm_config
-from tintproof.models.classes import display_names, spellings
+from tintproof.models.callables import CallableNetwork
+from tintproof.models.classes import display_names, spellings, with_wordnet_ids
+from tintproof.models.outputs import Outputs, as_logits, scores_in
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.shield import Shield
 
@@ -29,6 +31,7 @@ class Classifier(nn.Module):
         preprocessing: Preprocessing,
         classes: Sequence[str] | None = None,
         *,
+        outputs: Outputs = "logits",
         shield: Shield | None = None,
         name: str | None = None,
         sources: Sequence[Path] = (),
@@ -38,7 +41,8 @@ class Classifier(nn.Module):
         self.shield = shield
         self.network = network
         self.preprocessing = preprocessing
-        self.classes = None if classes is None else tuple(classes)
+        self.classes = None if classes is None else tuple(with_wordnet_ids(classes))
+        self.outputs: Outputs = outputs
         self.name = name or type(network).__name__
         self.sources = tuple(sources)
         self.training = network.training
@@ -47,10 +51,25 @@ class Classifier(nn.Module):
             self.register_buffer(buffer, torch.tensor(values, device=device).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.network_logits(self.network_input(images))
+
+    def network_logits(self, inputs: Tensor) -> Tensor:
+        return as_logits(scores_in(self.network(inputs)).to(inputs.dtype), self.outputs)
+
+    def in_bfloat16(self, images: Tensor, enabled: bool = True) -> Tensor:
+        """Logits from the network under autocast. The shield's whitening needs float32, and keeps it."""
+        inputs = self.network_input(images)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled):
+            return self.network_logits(inputs)
+
+    def network_input(self, images: Tensor) -> Tensor:
         if self.shield is not None:
             images = self.shield(images)
-        logits: Tensor = self.network((images - self.mean) / self.std)
-        return logits
+        if self.preprocessing.channels == "bgr":
+            images = images.flip(-3)
+        if self.preprocessing.input_range != 1:
+            images = images * self.preprocessing.input_range
+        return (images - self.mean) / self.std
 
     def prepare(self, picture: Image.Image) -> Tensor:
         """Resize and crop a picture to this model's input, `(3, H, W)` in 0..1."""
@@ -69,35 +88,45 @@ class Classifier(nn.Module):
             duplicate.to(memory_format=torch.channels_last)
         return duplicate
 
-    def count_outputs(self) -> int:
-        """Run a working copy on blank images, and refuse it unless it gives a logit for each class."""
-        blank = torch.zeros(2, 3, *self.preprocessing.size, device=self.mean.device)
+    @torch.no_grad()
+    def probe(self) -> Tensor:
+        """A working copy's own scores for noise, black, white and two images far out of range."""
+        noise = torch.rand(3, *self.preprocessing.size, generator=torch.Generator().manual_seed(0)).to(self.mean)
+        images = torch.stack([noise, noise * 0, noise * 0 + 1, noise * 8, noise * -8])
         try:
-            with torch.no_grad():
-                logits = self(blank)
+            scores = scores_in(self.network(self.network_input(images)))
+        except InputError:
+            raise
         except (RuntimeError, AssertionError, ValueError) as error:
+            shape = tuple(images.shape)
+            raise InputError(f"{self.name} fails on input of shape {shape} ({reason(error)}). Check --size.") from error
+        if scores.ndim != 2 or len(scores) != len(images):
+            raise InputError(f"{self.name} must return logits (images, classes), but gave {tuple(scores.shape)}.")
+        return scores
+
+    def count_outputs(self) -> int:
+        """How many classes a working copy tells apart. It is refused unless it has a name for each, or for none."""
+        count = max(2, self.probe().shape[1])
+        if self.classes is not None and len(self.classes) != count:
             raise InputError(
-                f"{self.name} fails on input of shape {tuple(blank.shape)} ({reason(error)}). Check --size."
-            ) from error
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != 2 or logits.shape[1] < 2:
-            got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
-            raise InputError(f"{self.name} must return logits (images, classes), but for 2 images gave {got}.")
-        if self.classes is not None and len(self.classes) != logits.shape[1]:
-            raise InputError(
-                f"{self.name} has {logits.shape[1]} outputs but {len(self.classes)} class names. "
+                f"{self.name} has {count} outputs but {len(self.classes)} class names. "
                 "List one name for each output with --classes."
             )
-        return logits.shape[1]
+        return count
 
     def class_spellings(self) -> list[list[str]] | None:
         return None if self.classes is None else [spellings(name) for name in self.classes]
 
-    def class_titles(self, outputs: int) -> list[str]:
-        return display_names(self.classes or [f"class {output}" for output in range(outputs)])
+    def class_titles(self, outputs: int, matches: Mapping[str, int]) -> list[str]:
+        """A model without names of its own borrows those of the data's classes that were matched to it."""
+        borrowed = {output: name for name, output in matches.items()}
+        return display_names(self.classes or [borrowed.get(output, f"class {output}") for output in range(outputs)])
 
     def fingerprint(self) -> str:
         """A hash of the weights, the preprocessing and the class names."""
         total = hashlib.sha256(f"{self.preprocessing.model_dump_json()}{self.classes}".encode())
+        if isinstance(self.network, CallableNetwork):  # Its weights are out of reach, so its answers stand in.
+            total.update(self.probe().half().cpu().numpy().tobytes())
         for key, tensor in sorted(self.state_dict().items()):
             # Checkpoints may lack this counter, and predictions do not depend on it.
             if isinstance(tensor, Tensor) and not key.endswith("num_batches_tracked"):

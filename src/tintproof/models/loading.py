@@ -2,37 +2,37 @@
 
 import copy
 import difflib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import timm
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from tintproof.errors import InputError, reason, some
-from tintproof.models.architectures import CIFAR_ARCHITECTURES, build_for_weights, timm_config
-from tintproof.models.checkpoints import load_weights, read_weights
-from tintproof.models.classes import CIFAR10, Classes, imagenet_classes, read_classes
+from tintproof.errors import InputError, some
+from tintproof.models import torchvision_models
+from tintproof.models.architectures import CIFAR_ARCHITECTURES, timm_config
+from tintproof.models.callables import CallableNetwork
+from tintproof.models.checkpoints import Weights, load_weights, read_weights
+from tintproof.models.classes import Classes, read_classes
 from tintproof.models.classifier import Classifier
 from tintproof.models.factories import call_factory
-from tintproof.models.folder import SHIELD, WEIGHTS, Manifest, read_manifest, read_shield, read_timm_folder
-from tintproof.models.preprocessing import Preprocessing, carried_by_timm
-from tintproof.models.shield import Shield
+from tintproof.models.folder import WEIGHTS, read_folder, read_manifest
+from tintproof.models.found import Found
+from tintproof.models.hub import read_hub_model
+from tintproof.models.onnx_models import read_onnx
+from tintproof.models.outputs import Outputs, kind_of
+from tintproof.models.preprocessing import Preprocessing
+from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights
+from tintproof.models.transformers_models import describe_transformers, is_transformers_model
 from tintproof.runtime.files import PathLike
+from tintproof.runtime.reading import hub_id, read_toml
 
-Model = PathLike | nn.Module
+Model = PathLike | nn.Module | Callable[[Tensor], Any]
 PreprocessingChoice = Preprocessing | Mapping[str, Any]
 
-
-@dataclass(frozen=True)
-class _Found:
-    """A network, and what its source says about it."""
-
-    network: nn.Module
-    preprocessing: Mapping[str, Any] = field(default_factory=dict)
-    classes: Sequence[str] | None = None
-    shield: Shield | None = None
+_IMAGENET_CLASSES = 1000
 
 
 def load_model(
@@ -41,120 +41,102 @@ def load_model(
     *,
     preprocessing: PreprocessingChoice | None = None,
     classes: Classes | None = None,
+    outputs: Outputs | None = None,
+    config: PathLike | None = None,
 ) -> Classifier:
-    """Load a classifier that takes RGB images in 0..1.
+    """Load a classifier that takes RGB images in 0..1. The keywords override what the model carries.
 
     Args:
-        model: A timm name, a model folder, an architecture, `package.module:factory`, or an nn.Module.
+        model: A timm name, a hub id, `torchvision:NAME`, a model folder, an ONNX file, `package.module:factory`,
+            an nn.Module, or a function from normalized images `(N, 3, H, W)` to scores.
         weights: A checkpoint or a model folder, for an architecture, a factory or a module.
-        preprocessing: Fields of `Preprocessing`. They override what the model carries.
-        classes: The names of the outputs, in order. They override what the model carries.
+        preprocessing: Fields of `Preprocessing`.
+        classes: The names of the outputs, in order.
+        outputs: Whether the scores are logits or probabilities. The default is to tell from a few images.
+        config: A TOML file that holds `classes`, `outputs` and the fields of `Preprocessing`.
 
     Returns:
         The model in evaluation mode. A module passed without `weights` is wrapped as it is, mode and all.
     """
-    if isinstance(model, Classifier) and weights is None and not preprocessing and classes is None:
+    given = (read_toml(Path(config)) if config else {}) | dict(preprocessing or {})
+    told_classes, told_outputs = given.pop("classes", None), given.pop("outputs", None)
+    classes, outputs = told_classes if classes is None else classes, outputs or told_outputs
+    if outputs not in (None, *get_args(Outputs)):
+        raise InputError(f"--outputs is logits or probabilities, not '{outputs}'.")
+    if isinstance(model, Classifier) and not (weights or given or outputs or classes is not None):
         return model
+
     path = None if weights is None else Path(weights)
-    if isinstance(model, nn.Module):
-        name = model.name if isinstance(model, Classifier) else type(model).__name__
+    if callable(model):
+        name = model.name if isinstance(model, Classifier) else getattr(model, "__name__", type(model).__name__)
         sources = list(model.sources) if isinstance(model, Classifier) else []
-        found = _from_module(model, path)
+        found = _from_module(model if isinstance(model, nn.Module) else CallableNetwork(model), path)
     else:
-        name = f"{model} ({path.name})" if path else str(model)
-        sources = [Path(model).resolve()]
+        name, sources = f"{model} ({path.name})" if path else str(model), [Path(str(model)).resolve()]
         found = _from_name(str(model), path)
+    if path and path.is_dir() and (manifest := read_manifest(path)):
+        found = manifest.around(found.network, path)
+
     classifier = Classifier(
         found.network,
-        Preprocessing.resolve(name, found.preprocessing, preprocessing),
+        Preprocessing.resolve(name, found.preprocessing, given),
         found.classes if classes is None else read_classes(classes),
+        outputs=outputs or found.outputs or "logits",
         shield=found.shield,
         name=name,
         sources=[*sources, path.resolve()] if path else sources,
     )
+    if not (outputs or found.outputs) or (classes is not None and len(classifier.classes or ()) == _IMAGENET_CLASSES):
+        _settle_outputs(classifier, outputs or found.outputs)
     return classifier if isinstance(model, nn.Module) and path is None else classifier.eval()
 
 
-def _from_name(name: str, weights: Path | None) -> _Found:
-    is_architecture = ":" not in name and timm.is_model(name)
-    if Path(name).is_dir() and not (is_architecture and weights):
-        if weights:
-            raise InputError(f"{name} is a model folder and has its own weights. Leave out --weights.")
-        return _from_folder(Path(name))
-    if is_architecture:
-        return _from_architecture(name, weights) if weights else _from_module(_download(name), None)
-    if ":" in name and not Path(name).drive:
+def _from_name(name: str, weights: Path | None) -> Found:
+    is_architecture = ":" not in name and timm.is_model(name) and not name.endswith(".onnx")
+    if is_architecture and weights:
+        return timm_with_weights(name, _weights_at(weights), weights)
+    if name.startswith(torchvision_models.PREFIX):
+        return torchvision_models.read_torchvision(name, _weights_at(weights) if weights else None, weights)
+    if ":" in name and not Path(name).drive and not Path(name).exists() and not hub_id(name):
         return _from_module(call_factory(name), weights)
+    if Path(name).is_dir() or name.endswith(".onnx"):
+        if weights:
+            raise InputError(f"{name} has its own weights. Leave out --weights.")
+        return read_folder(Path(name)) if Path(name).is_dir() else read_onnx(Path(name))
+    if is_architecture:
+        return download_timm(name)
     if Path(name).is_file():
         raise InputError(f"{name} is a file. Name its architecture as the model, and pass it as --weights.")
+    if repository := hub_id(name):
+        found = read_hub_model(repository)
+        if weights:
+            load_weights(found.network, _weights_at(weights), weights)
+        return found
     close = difflib.get_close_matches(name, [*timm.list_pretrained(), *CIFAR_ARCHITECTURES], n=3)
     remedy = f"Did you mean {some(close)}?" if close else "Give a name such as resnet18.a1_in1k, or a folder."
     raise InputError(f"'{name}' is neither a model folder nor a timm name. {remedy}")
 
 
-def _from_folder(folder: Path) -> _Found:
-    manifest = read_manifest(folder)
-    if manifest and manifest.base == "weights":
-        raise InputError(
-            f"{folder} holds the weights of a network that your own code builds. "
-            f"Name that code as the model: package.module:factory --weights {folder}"
-        )
-    network, config = read_timm_folder(folder)
-    if manifest:
-        return _from_manifest(network, manifest, folder)
-    return _Found(network, carried_by_timm(config), _timm_classes(config))
-
-
-def _from_architecture(name: str, path: Path) -> _Found:
-    weights = read_weights(path / WEIGHTS if path.is_dir() else path)
-    network = build_for_weights(name, weights)
-    load_weights(network, weights, path)
-    if path.is_dir() and (manifest := read_manifest(path)):
-        return _from_manifest(network, manifest, path)
-    carried = carried_by_timm(timm_config(network))
-    if name in CIFAR_ARCHITECTURES:
-        return _Found(network, carried, CIFAR10 if network.num_classes == len(CIFAR10) else None)
-    # A tag, as in resnet18.a1_in1k, names a preprocessing. A bare architecture could have had any.
-    return _Found(network, carried if "." in name else {})
-
-
-def _from_module(module: nn.Module, path: Path | None) -> _Found:
-    module = copy.deepcopy(module) if path else module
+def _from_module(module: nn.Module, weights: Path | None) -> Found:
+    module = copy.deepcopy(module) if weights else module
     if isinstance(module, Classifier):
-        found = _Found(module.network, dict(module.preprocessing), module.classes, module.shield)
+        found = Found(module.network, dict(module.preprocessing), module.classes, module.outputs, module.shield)
+    elif is_transformers_model(module):
+        found = describe_transformers(module)
     else:
-        config = {**timm_config(module), "num_classes": getattr(module, "num_classes", None)}
-        found = _Found(module, carried_by_timm(config), _timm_classes(config))
-    if path is None:
-        return found
-    load_weights(found.network, read_weights(path / WEIGHTS if path.is_dir() else path), path)
-    manifest = read_manifest(path) if path.is_dir() else None
-    return _from_manifest(found.network, manifest, path) if manifest else found
+        found = describe_timm(module) if timm_config(module) else Found(module)
+    if weights:
+        load_weights(found.network, _weights_at(weights), weights)
+    return found
 
 
-def _from_manifest(network: nn.Module, manifest: Manifest, folder: Path) -> _Found:
-    shield = read_shield(folder / SHIELD) if manifest.shield else None
-    return _Found(network, dict(manifest.preprocessing), manifest.classes, shield)
+def _weights_at(path: Path) -> Weights:
+    return read_weights(path / WEIGHTS if path.is_dir() else path)
 
 
-def _timm_classes(config: Mapping[str, Any]) -> Sequence[str] | None:
-    if names := config.get("label_names"):
-        return [names[key] for key in sorted(names, key=int)] if isinstance(names, Mapping) else list(names)
-    # timm's own weights leave ImageNet's names implied by their number.
-    return imagenet_classes(config.get("num_classes") or 0) if config.get("tag") else None
-
-
-def _download(name: str) -> nn.Module:
-    architecture = name.partition(".")[0]
-    tagged = timm.list_pretrained(f"{architecture}.*")
-    if not tagged:
-        raise InputError(f"{name} has no published weights to download. Pass a checkpoint with --weights.")
-    if name != architecture and name not in tagged:
-        raise InputError(f"timm has no weights named {name}. For {architecture} it has {some(tagged)}.")
-    try:
-        return timm.create_model(name, pretrained=True)
-    except Exception as error:  # The hub client and its HTTP library share no base class.
-        raise InputError(
-            f"The weights of {name} could not be downloaded from huggingface.co ({reason(error)}). "
-            "Check the network, or give a model folder or --weights."
-        ) from error
+def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:
+    scores = classifier.working_copy(torch.device("cpu")).probe()
+    classifier.outputs = known or kind_of(scores)
+    # TensorFlow's ImageNet models put a background class before the thousand.
+    if classifier.classes and len(classifier.classes) == _IMAGENET_CLASSES == scores.shape[1] - 1:
+        classifier.classes = ("background", *classifier.classes)

@@ -1,67 +1,104 @@
 """One ONNX file with the shield and the normalization inside."""
 
-import importlib.util
 import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor, nn
 
-from tintproof.errors import InputError, reason
+from tintproof.errors import InputError, reason, require_extra
+from tintproof.models.callables import CallableNetwork
 from tintproof.models.classifier import Classifier
 from tintproof.models.loading import Model, load_model
+from tintproof.models.onnx_models import METADATA_KEY, OnnxNetwork
 from tintproof.runtime.files import PathLike, atomic_file, require_free
 
 _TOLERANCE = 1e-3
+_OLDEST_OPSET = 18  # That torch exports.
 
 
 def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
-    """Write a model as ONNX, from float32 `images` `(N, 3, H, W)` in 0..1 to `logits`.
+    """Write a model as ONNX that takes float32 `images` `(N, 3, H, W)`, RGB in 0..1.
 
-    The file is kept only if ONNX Runtime gives the same logits as PyTorch.
+    It gives `logits` or, for a model that was ONNX already, that model's own outputs. The file is kept only if
+    ONNX Runtime gives the same answers with it as the model does.
     """
     path = Path(path)
     if path.suffix != ".onnx":
         raise InputError(f"{path} does not end in .onnx. Give the name of the file to write.")
     require_free(path, overwrite)
-    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxscript", "onnxruntime")):
-        raise InputError("Exporting needs the onnx extra. In tintproof's folder, run: pip install '.[onnx]'")
+    require_extra("onnx", "Exporting", "onnx", "onnxscript", "onnxruntime")
     classifier = load_model(model).working_copy(torch.device("cpu"))
+    if path.resolve() in classifier.sources:
+        raise InputError(f"{path} is the model itself. Choose another name.")
+    if isinstance(classifier.network, CallableNetwork):
+        raise InputError(f"{classifier.name} is a Python function, which ONNX cannot hold. Export the model inside it.")
     classifier.count_outputs()
-    images = _probe_images(classifier)
 
-    program = _trace(classifier, images[:2])
-    program.model.metadata_props["classes"] = json.dumps(classifier.classes)
-    program.model.metadata_props["resize"] = classifier.preprocessing.model_dump_json(exclude={"mean", "std"})
-    # The exporter notes each node's source line, which would publish the user's paths.
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()
+    network, outputs = classifier.network, classifier.outputs
+    if isinstance(network, OnnxNetwork):
+        proto = _in_front_of(classifier, network)
+    else:
+        proto, outputs = _trace(classifier, classifier, "logits", None, None), "logits"
+    # What is left of the preprocessing is the resize. With it, audit needs no options to read the file.
+    plain = {"mean": 0, "std": 1, "input_range": 1, "channels": "rgb"}
+    usage: dict[str, Any] = {"format_version": 1, "classes": classifier.classes, "outputs": outputs}
+    usage["preprocessing"] = classifier.preprocessing.model_dump(mode="json") | plain
+    others = {entry.key: entry.value for entry in proto.metadata_props}
+    del proto.metadata_props[:]
+    for key, value in (others | {METADATA_KEY: json.dumps(usage)}).items():
+        proto.metadata_props.add(key=key, value=value)
+
     with atomic_file(path) as draft:
-        draft.write_bytes(program.model_proto.SerializeToString())
-        _require_agreement(classifier, draft, images)
+        draft.write_bytes(written := proto.SerializeToString())
+        resize = classifier.preprocessing.model_validate(usage["preprocessing"])
+        _require_agreement(classifier, Classifier(OnnxNetwork(written, path), resize, outputs=outputs))
     return path
 
 
-def _probe_images(model: Classifier) -> torch.Tensor:
-    """Smooth patches of color, which make a shield act, unlike noise."""
-    patches = torch.rand(5, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-    return torch.nn.functional.interpolate(patches, model.preprocessing.size, mode="bilinear")
+class _Front(nn.Module):
+    """All that happens before an ONNX network."""
+
+    def __init__(self, model: Classifier, network: OnnxNetwork) -> None:
+        super().__init__()
+        self.model, self.network = model, network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network.as_input(self.model.network_input(images))
 
 
-def _trace(model: Classifier, images: torch.Tensor) -> torch.onnx.ONNXProgram:
+def _in_front_of(model: Classifier, network: OnnxNetwork) -> Any:
+    from onnx import compose, load_from_string, version_converter
+
+    back = load_from_string(network.model)
+    opset = max(entry.version for entry in back.opset_import if entry.domain in ("", "ai.onnx"))
+    try:
+        back = back if opset >= _OLDEST_OPSET else version_converter.convert_version(back, _OLDEST_OPSET)
+    except RuntimeError as error:
+        raise InputError(f"{model.name} cannot be upgraded ({reason(error)}). Export it at opset 18.") from error
+    front = _trace(model, _Front(model, network).eval(), "prepared", network.batch_size, max(opset, _OLDEST_OPSET))
+    front.ir_version = back.ir_version = max(front.ir_version, back.ir_version)
+    # Prefixed, so that no name clashes with one of ours, while the outputs keep theirs.
+    back = compose.add_prefix(back, "model/", rename_outputs=False)
+    return compose.merge_models(front, back, [("prepared", f"model/{network.input_name}")])
+
+
+def _trace(model: Classifier, part: nn.Module, output: str, batch_size: int | None, opset: int | None) -> Any:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
         logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                model,
-                (images,),
+                part,
+                (_probe_images(model, batch_size or 2),),
                 input_names=["images"],
-                output_names=["logits"],
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                output_names=[output],
+                dynamic_shapes=None if batch_size else ({0: torch.export.Dim("batch")},),
+                opset_version=opset,
                 dynamo=True,
                 verbose=False,
             )
@@ -71,17 +108,22 @@ def _trace(model: Classifier, images: torch.Tensor) -> torch.onnx.ONNXProgram:
     finally:
         logger.setLevel(level)
     assert program is not None
-    return program
+    # The exporter notes each node's source line, which would publish the user's paths.
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()
+    return program.model_proto
 
 
-def _require_agreement(model: Classifier, path: Path, images: torch.Tensor) -> None:
-    import onnxruntime
+def _probe_images(model: Classifier, count: int) -> Tensor:
+    """Smooth patches of color, which make a shield act, unlike noise."""
+    patches = torch.rand(count, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    return nn.functional.interpolate(patches, model.preprocessing.size, mode="bilinear")
 
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    (exported,) = session.run(None, {"images": images.numpy()})
-    with torch.no_grad():
-        expected = model(images).numpy()
-    gap = np.abs(exported - expected).max()
-    if not gap <= _TOLERANCE * max(1, np.abs(expected).max()):
+
+@torch.no_grad()
+def _require_agreement(model: Classifier, exported: Classifier) -> None:
+    images = _probe_images(model, 5)
+    expected = model(images)
+    gap = (exported(images) - expected).abs().max()
+    if not gap <= _TOLERANCE * max(1, expected.abs().max()):
         raise InputError(f"In ONNX, the logits of {model.name} differ by {gap:.2g}. Serve it with PyTorch.")

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from PIL import Image
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from timm.data import create_transform
 from torch import Tensor
 
 from tintproof.errors import InputError, reason
+from tintproof.models.processors import processor_geometry
 
 MAX_SIDE = 8192
 
@@ -32,7 +33,10 @@ _Deviation = Annotated[float, Field(gt=0)]
 
 
 class Preprocessing(BaseModel):
-    """Resize and crop to `size` (height, width), then, after any attack, `(rgb - mean) / std` on 0..1."""
+    """Resize and crop to `size` (height, width). Then, after any attack: `(input_range * rgb - mean) / std`.
+
+    With `channels="bgr"` the swap comes first, so `mean` and `std` are in the model's own order.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -42,11 +46,25 @@ class Preprocessing(BaseModel):
     crop_fraction: float = Field(1.0, gt=0.1, le=2)
     crop_mode: Literal["center", "squash", "border"] = "center"
     interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = "bilinear"
+    input_range: Annotated[Literal[1, 255], BeforeValidator(int)] = 1
+    channels: Literal["rgb", "bgr"] = "rgb"
+    # The config of a transformers image processor, which then does the resize and crop.
+    processor: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _in_one_range(self) -> Self:
+        if self.input_range == 1 and max(*self.mean, *(std / 10 for std in self.std)) > 1:
+            raise ValueError("this mean and std are for pixels in 0..255, so add --input-range 255")
+        if self.input_range == 255 and all(0 < value < 1 for value in self.std):
+            raise ValueError("this std is for pixels in 0..1, so leave out --input-range 255")
+        return self
 
     @classmethod
     def resolve(cls, model: str, carried: Mapping[str, Any], given: Mapping[str, Any] | Self | None) -> Self:
         """Lay what the user gave over what the model carries. Nothing essential is ever assumed."""
-        settings = {**carried, **dict(given or {})}
+        given = dict(given or {})
+        resized = not given.keys().isdisjoint(("size", "crop_fraction", "crop_mode", "interpolation"))
+        settings = {**carried, **({"processor": None} if resized else {}), **given}
         if missing := [f"--{name}" for name in ("size", "mean", "std") if name not in settings]:
             raise InputError(
                 f"{model} does not say how its images are prepared. Give {', '.join(missing)} as in training; "
@@ -59,10 +77,12 @@ class Preprocessing(BaseModel):
 
     def geometry(self) -> Callable[[Image.Image], Tensor]:
         """The resize and crop, from an RGB picture to uint8 `(3, H, W)`."""
+        if self.processor:
+            return processor_geometry(self.processor)
         transform: Callable[[Image.Image], Tensor] = create_transform(
             (3, *self.size),
             interpolation=self.interpolation,
-            mean=self.mean,
+            mean=tuple(value / self.input_range for value in self.mean),
             crop_pct=self.crop_fraction,
             crop_mode=self.crop_mode,
             normalize=False,
@@ -71,23 +91,8 @@ class Preprocessing(BaseModel):
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
+        resize = f"{self.interpolation}, {self.crop_mode} crop of {self.crop_fraction * 100:.4g}%"
         return (
-            f"{self.size[0]}x{self.size[1]} ({self.interpolation}, {self.crop_mode} crop of "
-            f"{self.crop_fraction * 100:g}%), mean ({mean}), std ({std})"
+            f"{self.size[0]}x{self.size[1]} ({self.processor['image_processor_type'] if self.processor else resize}), "
+            f"{self.channels.upper()} in 0..{self.input_range}, mean ({mean}), std ({std})"
         )
-
-
-def carried_by_timm(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings in a timm `pretrained_cfg`, without the ImageNet defaults that timm would fill in."""
-    names = {
-        "input_size": "size",
-        "mean": "mean",
-        "std": "std",
-        "crop_pct": "crop_fraction",
-        "crop_mode": "crop_mode",
-        "interpolation": "interpolation",
-    }
-    carried = {ours: config[theirs] for theirs, ours in names.items() if config.get(theirs)}
-    if "size" in carried:
-        carried["size"] = carried["size"][-2:]
-    return carried

@@ -74,7 +74,7 @@ def _change(old: Outcomes, new: Outcomes) -> Change:
 
 def _require_pairable(first: Report, second: Report, runs: str) -> None:
     old, new = first.provenance, second.provenance
-    for name in ("seed", "trials", "restrict_classes"):
+    for name in ("seed", "trials", "restrict_classes", "precision_target"):
         if (one := getattr(old.settings, name)) != (other := getattr(new.settings, name)):
             option = f"--{name.replace('_', '-')}"
             raise InputError(f"{runs} differ in {option} ({one} and {other}). Audit both with the same one.")

@@ -179,6 +179,8 @@ class DataInfo(Record):
     split: str | None
     fingerprint: str
     passed_over: dict[str, int]
+    # The images that --skip-unreadable left out, and what ails each.
+    unreadable: dict[str, str] = Field({}, repr=False)
     # The data's class names, each with the output of the model that it was matched to.
     class_matches: dict[str, int] = Field(repr=False)
 
@@ -190,12 +192,25 @@ class Settings(Record):
     restrict_classes: bool
     batch_size: int
     device: str
+    precision_target: float | None = None
+    ranks: int = 1
+
+
+class EngineInfo(Record):
+    """How the model was run. Of the images `screened` in bfloat16, float32 `rescored` some and `overruled` a few."""
+
+    name: Literal["plain", "fused", "bfloat16"] = "plain"
+    close_margin: float = 0
+    screened: int = 0
+    rescored: int = 0
+    overruled: int = 0
 
 
 class Provenance(Record):
     model: ModelInfo
     data: DataInfo
     settings: Settings
+    engine: EngineInfo = EngineInfo()
     versions: dict[str, str]
     created: datetime
     seconds: float

@@ -1,6 +1,7 @@
 """rows.parquet: one row for each prediction of a run. Every statistic is computed from it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,18 +36,16 @@ SCHEMA = pa.schema(
     metadata={"schema_version": str(SCHEMA_VERSION)},
 )
 
-_BYTES_PER_GROUP = 2**23
-
 
 def title_of(output: int, titles: Sequence[str]) -> str:
     return "no answer" if output == NO_ANSWER else titles[output]
 
 
-class RowWriter:
-    def __init__(self, path: Path) -> None:
-        self._file = pq.ParquetWriter(path, SCHEMA, compression="zstd")
-        self._waiting: list[pa.RecordBatch] = []
-        self._waiting_bytes = 0
+class Rows:
+    """Rows that wait to be written."""
+
+    def __init__(self) -> None:
+        self._batches: list[pa.RecordBatch] = []
 
     def add(
         self,
@@ -74,19 +73,22 @@ class RowWriter:
             "delta_e": None if distances is None else pa.array(distances, mask=np.isnan(distances)),
         }
         filled = [[None] * count if values is None else values for values in columns.values()]
-        self._waiting.append(pa.record_batch(filled, schema=SCHEMA))
-        self._waiting_bytes += self._waiting[-1].nbytes
-        if self._waiting_bytes >= _BYTES_PER_GROUP:
-            self._flush()
+        self._batches.append(pa.record_batch(filled, schema=SCHEMA))
 
-    def close(self) -> None:
-        self._flush()
-        self._file.close()
+    def table(self) -> pa.Table:
+        return pa.Table.from_batches(self._batches, SCHEMA)
 
-    def _flush(self) -> None:
-        if self._waiting:
-            self._file.write_table(pa.Table.from_batches(self._waiting))
-        self._waiting, self._waiting_bytes = [], 0
+
+def write_rows(rows: pa.Table, path: Path) -> None:
+    pq.write_table(rows, path, compression="zstd")
+
+
+def join_rows(parts: Sequence[Path], path: Path) -> None:
+    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as joined:
+        for part in parts:
+            with _reading(part), pq.ParquetFile(part) as file:
+                rows = file.read(use_threads=False)
+            joined.write_table(rows.cast(SCHEMA))
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class Outcomes:
 class RowReader:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._clean = self._read(CLEAN, "image_id", "label", "prediction").combine_chunks()
+        self._clean = self._read(CLEAN, "image_id", "label", "prediction").sort_by("image_id").combine_chunks()
 
     def image_ids(self, images: Indices) -> list[str]:
         return list(self._clean["image_id"].take(images).to_pylist())
@@ -155,14 +157,20 @@ class RowReader:
             distances=np.asarray(rows["delta_e"], dtype=np.float32),
             shared_draws=shared_draws,
         )
-        # The file's order depends on the batch size. This one does not.
+        # The file's order depends on the batch size and the ranks. This one does not.
         return outcomes.take(np.lexsort((images, trials)))
 
     def _read(self, attack: str, *columns: str) -> pa.Table:
-        try:
+        with _reading(self._path):
             return pq.read_table(self._path, columns=list(columns), filters=[("attack", "==", attack)])
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{self._path} is missing or damaged ({reason(error)}). Audit again.") from error
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} is missing or damaged ({reason(error)}). Audit again.") from error
 
 
 def _integers(column: Any) -> Indices:

@@ -1,12 +1,14 @@
 """The run folder: what it holds, and reading it back."""
 
-import json
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from tintproof.errors import InputError, reason
 from tintproof.report.page import report_page
 from tintproof.report.record import SCHEMA_VERSION, Report
 from tintproof.runtime.files import FolderFormat, PathLike
+from tintproof.runtime.reading import read_json
 
 REPORT, ROWS, PAGE, COMPARISON_PAGE = "report.json", "rows.parquet", "report.html", "compare.html"
 GATE_SUMMARY = "gate.md"
@@ -28,10 +30,10 @@ def load_report(run: PathLike) -> Report:
     path = run_folder(run) / REPORT
     if not path.is_file():
         raise InputError(f"{run} is not a finished run: it has no {REPORT}. Give a folder that audit wrote.")
+    stored = read_json(path)
+    if isinstance(version := stored.get("schema_version"), int) and version > SCHEMA_VERSION:
+        raise InputError(f"{path} has report format {version}, from a newer tintproof. Upgrade to open it.")
     try:
-        stored = dict(json.loads(path.read_bytes()))
-        if (version := stored.get("schema_version", 0)) <= SCHEMA_VERSION:
-            return Report.model_validate(stored)
-    except (ValueError, TypeError) as error:
+        return Report.model_validate(stored)
+    except ValidationError as error:
         raise InputError(f"{path} is damaged ({reason(error)}). Restore it, or audit again.") from error
-    raise InputError(f"{path} has report format {version}, from a newer tintproof. Upgrade to open it.")

@@ -1,5 +1,6 @@
 """Where the arithmetic runs, and at what precision."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,14 +10,24 @@ from tintproof.errors import InputError, reason
 
 
 def pick_device(name: str = "auto") -> torch.device:
+    """Under torchrun, each rank of a host takes its own GPU."""
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        name = (torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")).type
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"--device {name} is not usable here ({reason(error)}). Try --device cpu.") from error
     return device
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 @contextmanager

@@ -1,0 +1,117 @@
+"""An audit whose inputs are settled: tune or resume, work through the images, and score."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tintproof.attacks import Search
+from tintproof.attacks.ccp import CCPVariable
+from tintproof.auditing.engine import CALIBRATION_IMAGES, EngineChoice, Tuning, tune
+from tintproof.auditing.examiner import Examiner
+from tintproof.auditing.journal import Journal, State
+from tintproof.auditing.judge import Judge
+from tintproof.auditing.loop import Loop, Stream
+from tintproof.auditing.plan import Plan
+from tintproof.auditing.results import attack_result
+from tintproof.auditing.schedule import stages
+from tintproof.auditing.stopping import PrecisionTarget
+from tintproof.color.pixels import to_float
+from tintproof.data.imageset import ImageSet
+from tintproof.report.record import AttackResult, CleanResult
+from tintproof.report.rows import CLEAN, RowReader
+from tintproof.report.scoring import score_clean
+from tintproof.runtime.memory import Portions
+from tintproof.runtime.progress import Progress
+from tintproof.runtime.randomness import Draws
+from tintproof.runtime.ranks import Ranks
+
+
+class Measured(NamedTuple):
+    clean: CleanResult
+    attacks: dict[str, AttackResult]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    judge: Judge
+    images: ImageSet
+    stream: Stream
+    plans: Mapping[str, Plan]
+    titles: list[str]
+    seed: int
+    ranks: Ranks
+    journal: Journal
+    rows_path: Path
+
+    @cached_property
+    def passes(self) -> dict[str, int]:
+        """The most forward passes that each attack spends on an image."""
+        return {
+            key: plan.attack.budget(self.judge.oracle()) if isinstance(plan.attack, Search) else plan.passes
+            for key, plan in self.plans.items()
+        }
+
+    def tuned(self, engine: EngineChoice, batch_size: int) -> Tuning:
+        total = len(self.images) + sum(plan.images * self.passes[key] for key, plan in self.plans.items())
+        portions = Portions(batch_size)
+        while True:
+            try:
+                samples = self._calibration(portions.size)
+                return tune(self.judge.model, self.judge.restrict, samples, total // self.ranks.count, engine)
+            except RuntimeError as error:
+                portions.halve(portions.size, error)
+
+    def run(self, state: State, target: PrecisionTarget | None, progress: Progress) -> ImageSet:
+        """Return the images that were audited."""
+        self.judge.use(state.tuning)
+        sampled = [plan.images for plan in self.plans.values() if plan.attack.sample_size]
+        looks = target.looks(max(sampled, default=0), len(self.images)) if target else []
+
+        def is_enough(count: int) -> bool:
+            return bool(target and count in looks and self.ranks.from_leader(lambda: self._meets(target, state)))
+
+        work = {key: (plan.images, self.passes[key]) for key, plan in self.plans.items()}
+        order = self.images.sample_order(self.seed)
+        schedule = stages(order, work, looks, state.batch_size, state.tuning.seconds_per_image)
+        examiner = Examiner(
+            self.judge, self.plans, dict(self._fitted(state.batch_size)), self.titles, self.seed, progress
+        )
+        loop = Loop(self.images, self.stream, examiner, self.ranks, self.journal, state, progress)
+        return self.images.sample(loop.run(schedule, is_enough), self.seed)
+
+    def scored(self, state: State) -> Measured:
+        rows = self._rows(state)
+        results = {
+            key: attack_result(key, plan, self.passes[key], rows, state.tally, self.titles)
+            for key, plan in self.plans.items()
+        }
+        return Measured(score_clean(rows.outcomes(), self.titles), results)
+
+    def _calibration(self, batch_size: int) -> Iterator[Tensor]:
+        """Half of the images are attacked, since those are where the close calls are."""
+        attack = CCPVariable()
+        for batch in self.stream(self.images.sample(CALIBRATION_IMAGES, self.seed), batch_size):
+            pixels = batch.pixels.clone()
+            pixels[::2] = attack.render(pixels, attack.draw(Draws.keyed(self.seed, "calibration", 0, batch.ids)))[::2]
+            yield to_float(pixels)
+
+    def _fitted(self, batch_size: int) -> Iterator[tuple[str, Search]]:
+        for key, plan in self.plans.items():
+            if isinstance(search := plan.attack, Search) and search.fit_size:
+                others = self.stream(plan.fit_images(self.images, search.fit_size, self.seed), batch_size)
+                draws = Draws.keyed(self.seed, search.name, 0, ["fit"])
+                yield key, search.fitted(list(others), self.judge.oracle(), draws)
+
+    def _meets(self, target: PrecisionTarget, state: State) -> bool:
+        """Attacks on a sample have had all of their images, so their intervals cannot count."""
+        rows = self._rows(state)
+        growing = {key: plan.attack.randomness for key, plan in self.plans.items() if not plan.attack.sample_size}
+        return target.is_met(rows.outcomes(key, growing.get(key) == "shared") for key in (CLEAN, *growing))
+
+    def _rows(self, state: State) -> RowReader:
+        self.journal.copy_rows(state, self.rows_path)
+        return RowReader(self.rows_path)

@@ -1,0 +1,137 @@
+"""Options that travel together."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Any
+
+import tintproof
+from tintproof.cli import options as o
+from tintproof.errors import InputError
+from tintproof.runtime.progress import Progress
+
+if TYPE_CHECKING:
+    from tintproof.data.source import Source
+    from tintproof.report.gate import Gate
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take a dataclass as one parameter, while Typer sees its fields as options."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {each.name: each.annotation for each in own if is_dataclass(each.annotation)}
+    flat = [
+        part.replace(kind=part.KEYWORD_ONLY)
+        for each in own
+        for part in (inspect.signature(each.annotation).parameters.values() if each.name in groups else [each])
+    ]
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        built = {
+            name: group(**{each.name: given.pop(each.name) for each in fields(group)}) for name, group in groups.items()
+        }
+        command(**given, **built)
+
+    expanded.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {each.name: each.annotation for each in flat}
+    return expanded
+
+
+@dataclass(frozen=True)
+class PreprocessingOptions:
+    size: o.Size = None
+    mean: o.Mean = None
+    std: o.Std = None
+    crop_fraction: o.CropFraction = None
+    crop_mode: o.CropMode = None
+    interpolation: o.Interpolation = None
+    input_range: o.InputRange = None
+    channels: o.Channels = None
+
+    def preprocessing(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name) for field in fields(PreprocessingOptions)}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class ModelOptions(PreprocessingOptions):
+    weights: o.Weights = None
+    classes: o.Classes = None
+    outputs: o.Outputs = None
+    config: o.Config = None
+
+    def load(self, model: str) -> "tintproof.Classifier":
+        told: dict[str, Any] = {"classes": self.classes, "outputs": self.outputs, "config": self.config}
+        return tintproof.load_model(model, self.weights, preprocessing=self.preprocessing(), **told)
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    split: o.Split = None
+    limit: o.Limit = None
+    no_labels: o.NoLabels = False
+    label_column: o.LabelColumn = None
+    skip_unreadable: o.SkipUnreadable = False
+
+    def open(self, data: str, progress: Progress) -> "Source":
+        from tintproof.data.sources import open_data
+
+        return open_data(data, labeled=not self.no_labels, label_column=self.label_column, progress=progress)
+
+    def keywords(self) -> dict[str, Any]:
+        return {"split": self.split, "limit": self.limit, "skip_unreadable": self.skip_unreadable}
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    label_map: o.LabelMap = None
+    label_order: o.LabelOrder = None
+
+    def keywords(self) -> dict[str, Any]:
+        pairs = [text.rpartition("=") for text in self.label_map or ()]
+        for ours, equals, theirs in pairs:
+            if not ours or not theirs:
+                raise InputError(f"--label-map takes DATA_NAME=MODEL_NAME, not '{ours}{equals}{theirs}'.")
+        return {
+            "label_map": {ours.strip(): theirs.strip() for ours, _, theirs in pairs},
+            "label_order": self.label_order,
+        }
+
+
+class _Keywords:
+    """A group whose fields are keywords of the Python API."""
+
+    def keywords(self: Any) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class AttackOptions(_Keywords):
+    attacks: o.Attacks = None
+    suite: o.Suite = None
+    trials: o.Trials = None
+    scale: o.Scale = None
+    bias: o.Bias = None
+
+
+@dataclass(frozen=True)
+class RunningOptions(_Keywords):
+    seed: o.Seed = 0
+    batch_size: o.BatchSize = None
+    workers: o.Workers = None
+    device: o.Device = "auto"
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    max_drop: o.MaxDrop = None
+    min_accuracy: o.MinAccuracy = None
+    max_flip_rate: o.MaxFlipRate = None
+    baseline: o.Baseline = None
+    max_regression: o.MaxRegression = None
+
+    def read(self) -> "Gate":
+        from tintproof.report.gate import Gate
+
+        return Gate.read(**asdict(self))

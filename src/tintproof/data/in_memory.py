@@ -1,0 +1,99 @@
+"""Images that a Python program already holds: arrays, or a torch Dataset."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from tintproof.data.decoding import as_rgb
+from tintproof.data.imageset import Encoded, ImageSet, Indices
+from tintproof.errors import InputError, some
+
+_ITEMS_READ_TWICE = 8
+# Resampling overshoots 0..1 a little. Normalizing moves values much further.
+_OVERSHOOT = 0.1
+
+
+def list_in_memory(data: Any, labeled: bool, classes: Sequence[str] | None) -> ImageSet:
+    """`data` is images, `(images, labels)`, or a Dataset of images, of pairs, or of dicts with `image` and `label`."""
+    name = type(data).__name__
+    items, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
+    if not hasattr(items, "__getitem__") or not hasattr(items, "__len__") or isinstance(items, Mapping):
+        raise InputError(f"The data must be a path, arrays, or a Dataset with a length, not a {name}.")
+    if not len(items) or (labels is not None and len(labels) != len(items)):
+        counted = "" if labels is None else f" and {len(labels):,} labels"
+        raise InputError(f"The data has {len(items):,} images{counted}. Give at least one, and a label for each.")
+
+    def picture(row: int) -> Image.Image:
+        return _as_picture(_parts(items[row])[0], f"Item {row} of the {name}")
+
+    def read(rows: Indices) -> Iterator[Encoded]:
+        return map(picture, rows.tolist())
+
+    _require_steady(picture, len(items), name)
+    images = ImageSet.of(f"a {name}", None, [str(row) for row in range(len(items))], read)
+    if not labeled:
+        return images
+    labels = [_as_label(label) for label in (_own_labels(items) if labels is None else labels)]
+    names = _own_classes(items) if classes is None else list(classes)
+    return images.with_numbered_labels(labels, names)
+
+
+def _parts(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        if (image := item.get("image", item.get("img"))) is None:
+            raise InputError(f"The data's items have {some(item)}. Name the picture 'image' and its class 'label'.")
+        return image, item.get("label")
+    return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
+
+
+def _own_labels(items: Any) -> Sequence[Any]:
+    """Read from the items themselves. A `targets` attribute goes stale when a subclass filters or relabels."""
+    return [_parts(items[row])[1] for row in range(len(items))]
+
+
+def _own_classes(items: Any) -> Sequence[str] | None:
+    while hasattr(items, "indices") and hasattr(items, "dataset"):  # A Subset.
+        items = items.dataset
+    if getattr(items, "target_transform", None):
+        return None
+    feature = getattr(items, "features", {}).get("label") if hasattr(items, "column_names") else None
+    return getattr(items, "wnids", None) or getattr(items, "classes", None) or getattr(feature, "names", None)
+
+
+def _as_label(label: Any) -> int | str | None:
+    if label is None or isinstance(label, str):
+        return label
+    values = np.asarray(label.cpu() if isinstance(label, Tensor) else label).ravel()
+    if len(values) != 1 or values.dtype.kind not in "biuf" or values[0] % 1:
+        raise InputError(f"A label is one whole number or name, not {label!r:.40}. For one-hot rows, take the argmax.")
+    return int(values[0])
+
+
+def _as_picture(image: Any, name: str) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return as_rgb(image, name)
+    if not isinstance(image, Tensor | np.ndarray):
+        raise InputError(f"{name} is a {type(image).__name__}. Give PIL images, tensors or NumPy arrays.")
+    pixels = (
+        image.detach().cpu().movedim(0, -1 if image.ndim == 3 else 0).numpy() if isinstance(image, Tensor) else image
+    )
+    if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,)):
+        raise InputError(f"{name} has shape {tuple(image.shape)}. Tensors must be (3, H, W), and arrays (H, W, 3).")
+    if pixels.dtype != np.uint8:
+        low, high = pixels.min(), pixels.max()
+        if pixels.dtype.kind != "f" or not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
+            raise InputError(
+                f"{name} is {pixels.dtype} in {low:.3g}..{high:.3g}. Give uint8, or floats in 0..1. "
+                "Leave Normalize out of the Dataset: the model's preprocessing applies it after the attack."
+            )
+        pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB")
+
+
+def _require_steady(picture: Callable[[int], Image.Image], count: int, name: str) -> None:
+    rows = np.linspace(0, count - 1, _ITEMS_READ_TWICE, dtype=int).tolist()
+    if any(picture(row).tobytes() != picture(row).tobytes() for row in rows * 2):
+        raise InputError(f"The {name} gives other pixels each time it is read. Take its random transforms out.")

@@ -1,0 +1,99 @@
+"""ONNX files, run by ONNX Runtime."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tintproof.errors import InputError, reason, require_extra, some
+from tintproof.models.found import Found
+
+# The key under which an exported file says how to use it.
+METADATA_KEY = "tintproof"
+
+_INPUT_TYPES = {
+    "tensor(float)": torch.float32,
+    "tensor(float16)": torch.float16,
+    "tensor(double)": torch.float64,
+    "tensor(uint8)": torch.uint8,
+}
+
+
+class OnnxNetwork(nn.Module):
+    """Takes normalized `(N, 3, H, W)`, whatever layout, type and batch size the file wants. It has no gradients."""
+
+    digest: Tensor
+
+    def __init__(self, model: bytes, name: object) -> None:
+        import onnxruntime
+
+        super().__init__()
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        # Its idle threads would otherwise spin, and take the cores from torch's between calls.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self.model = model
+        self.session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        # In the state dict, so that the model's fingerprint follows the file.
+        self.register_buffer("digest", torch.tensor(list(hashlib.sha256(model).digest())))
+
+        inputs = self.session.get_inputs()
+        sides = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape] if inputs else []
+        if len(inputs) != 1 or len(sides) != 4 or 3 not in sides[1::2] or inputs[0].type not in _INPUT_TYPES:
+            found = some(f"{each.name}: {each.type} {each.shape}" for each in inputs)
+            raise InputError(f"{name} must take one float or uint8 input, (N, 3, H, W) or (N, H, W, 3), not {found}.")
+        self.input_name, self.input_type = inputs[0].name, _INPUT_TYPES[inputs[0].type]
+        self.batch_size, self.channels_last = sides[0], sides[1] != 3
+        self.size = sides[1:3] if self.channels_last else sides[2:]
+
+    def as_input(self, images: Tensor) -> Tensor:
+        images = images.permute(0, 2, 3, 1) if self.channels_last else images
+        return (images.round().clamp(0, 255) if self.input_type == torch.uint8 else images).to(self.input_type)
+
+    def forward(self, images: Tensor) -> Any:
+        inputs = self.as_input(images.detach()).cpu().numpy()
+        step, parts = self.batch_size or len(inputs), []
+        for start in range(0, len(inputs), step):
+            # A fixed batch is filled up with repeats, whose answers are dropped below.
+            part = np.resize(inputs[start : start + step], (step, *inputs.shape[1:]))
+            try:
+                parts.append(self.session.run(None, {self.input_name: part}))
+            except Exception as error:  # ONNX Runtime's errors share no base class.
+                raise RuntimeError(" ".join(str(error).split())) from error
+        named = zip(self.session.get_outputs(), zip(*parts, strict=True), strict=True)
+        return {
+            output.name: torch.from_numpy(np.concatenate(values)[: len(images)]).to(images)
+            for output, values in named
+            if output.type in _INPUT_TYPES
+        }
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A session cannot be copied, and has no state to protect."""
+        return self
+
+
+def read_onnx(path: Path) -> Found:
+    require_extra("onnx", f"Reading {path}", "onnx", "onnxruntime")
+    import onnx
+
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Check the path.")
+    try:
+        # By way of onnx, which gathers any weights that are stored beside the file.
+        network = OnnxNetwork(onnx.load(path, format="protobuf").SerializeToString(), path)
+    except InputError:
+        raise
+    except Exception as error:  # Neither library has a base class for its errors.
+        raise InputError(f"{path} is not a usable ONNX model ({reason(error)}). Export it again.") from error
+
+    if ours := network.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY):
+        stored = json.loads(ours)
+        return Found(network, stored["preprocessing"], stored["classes"], stored["outputs"])
+    carried: dict[str, Any] = {"size": network.size} if all(network.size) else {}
+    if network.input_type == torch.uint8:
+        carried |= {"mean": 0, "std": 1, "input_range": 255}
+    return Found(network, carried)

@@ -1,0 +1,61 @@
+"""A transformers image processor, split into its resize and its normalization so that attacks fit between."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from tintproof.errors import InputError, require_extra
+
+_PROBE_SIZE = (96, 64)
+
+
+def carried_by_processor(processor: Any) -> dict[str, Any]:
+    """Read its normalization off what it does to flat colors. Processors spell it in too many ways to parse."""
+    black, white, red = (_run(processor, Image.new("RGB", _PROBE_SIZE, color)) for color in ("black", "white", "red"))
+    low, high = (pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double() for pixels in (black, white))
+    std = 1 / (high - low)
+    return {
+        "size": black.shape[1:],
+        "mean": (-low * std).round(decimals=6).add(0).tolist(),
+        "std": std.round(decimals=6).tolist(),
+        "channels": "rgb" if (red - black).mean((1, 2)).argmax() == 0 else "bgr",
+        "processor": json.loads(processor.to_json_string()) | {"image_processor_type": type(processor).__name__},
+    }
+
+
+def build_processor(config: Mapping[str, Any]) -> Any:
+    require_extra("transformers", "This model's preprocessing", "transformers")
+    import transformers
+
+    kind: Any = getattr(transformers, str(config.get("image_processor_type")), None)
+    if transformers.BaseImageProcessor not in getattr(kind, "__mro__", ()):
+        raise InputError(f"transformers has no image processor {config.get('image_processor_type')}. Upgrade it.")
+    return kind.from_dict(dict(config))
+
+
+def processor_geometry(config: Mapping[str, Any]) -> Callable[[Image.Image], Tensor]:
+    """Run the whole processor and undo its normalization, so the pixels are exactly the ones it would make."""
+    processor = build_processor(config)
+    carried = carried_by_processor(processor)
+    mean, std = (_planes(carried[name]) for name in ("mean", "std"))
+
+    def prepare(picture: Image.Image) -> Tensor:
+        pixels = ((_run(processor, picture) * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
+        if pixels.shape[1:] != carried["size"]:
+            raise InputError("This model's processor gives images of varying size. Fix one with --size.")
+        return pixels.flip(0) if carried["channels"] == "bgr" else pixels
+
+    return prepare
+
+
+def _run(processor: Any, picture: Image.Image) -> Tensor:
+    pixels: Tensor = processor(picture, return_tensors="pt")["pixel_values"][0]
+    return pixels
+
+
+def _planes(values: Sequence[float]) -> Tensor:
+    return torch.tensor(values).view(3, 1, 1)
