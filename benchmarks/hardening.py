@@ -17,6 +17,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from subjects import DEVELOPMENT_ROWS, SCORED_ROWS, cifar_rows, resnet56
 from torch import Tensor
 from torchvision.transforms import v2
 
@@ -28,8 +29,6 @@ from tintproof.data.imageset import ImageSet
 from tintproof.models.folder import read_shield
 from tintproof.report.figures import points, span
 from tintproof.runtime.randomness import Draws, seeded_torch
-
-SCORED_ROWS = 8000
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,10 @@ class Bench:
 
     @cached_property
     def resnet56(self) -> Classifier:
-        return tintproof.load_model("cifar_resnet56", self.data / "weights/resnet56-4bfd9763.th")
+        return resnet56(self.data)
 
     def test_rows(self, development: bool) -> ImageSet:
-        rows = range(SCORED_ROWS, 10_000) if development else range(SCORED_ROWS)
-        return tintproof.load_data(self.data / "cifar10", "test").take(rows)
+        return cifar_rows(self.data, DEVELOPMENT_ROWS if development else SCORED_ROWS)
 
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         """Make something once, and note how long that took."""

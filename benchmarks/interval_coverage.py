@@ -16,6 +16,8 @@ from scipy.special import ndtri
 from tintproof.attacks import Attack
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
 from tintproof.auditing.plan import Plan
+from tintproof.auditing.stopping import PrecisionTarget
+from tintproof.report.rows import Outcomes
 from tintproof.report.statistics import Design, difference, rate, relative_drop
 
 TARGET = 0.93
@@ -51,13 +53,16 @@ class World:
         trials = passes * plan.trials_per_pass + random.integers(plan.trials_per_pass, size=len(images))
         shared = plan.attack.randomness == "shared"
         harm = random.exponential(size=trials.max() + 1)[trials] if shared else random.exponential(size=len(images))
-        difficulty = random.normal(size=count)[images]
-        clean = difficulty < ndtri(self.clean_accuracy)
-        attacked = (
-            DIFFICULTY * difficulty + MATRIX_HARM * harm + NOISE * random.normal(size=len(images)) < self.threshold
-        )
+        return self.covered(*self.answers(count, images, harm, random), Design(images, trials if shared else None))
 
-        design, drop = Design(images, trials if shared else None), self.clean_accuracy - self.attacked_accuracy
+    def answers(self, count: int, images: np.ndarray, harm: np.ndarray, random: np.random.Generator) -> tuple:
+        """Whether each row is right when clean, and when attacked."""
+        difficulty = random.normal(size=count)[images]
+        strain = DIFFICULTY * difficulty + MATRIX_HARM * harm + NOISE * random.normal(size=len(images))
+        return difficulty < ndtri(self.clean_accuracy), strain < self.threshold
+
+    def covered(self, clean: np.ndarray, attacked: np.ndarray, design: Design) -> list[bool]:
+        drop = self.clean_accuracy - self.attacked_accuracy
         checks = (
             (rate(attacked, design), self.attacked_accuracy),
             (difference(clean, attacked, design), drop),
@@ -71,6 +76,24 @@ def coverage(world: World, attack: Attack, trials: int | None, count: int, repea
     return np.mean([world.audit(plan, count, random) for _ in range(repeats)], axis=0)
 
 
+def stopped_coverage(world: World, half_width: float, repeats: int) -> np.ndarray:
+    """The same, when --precision-target decides where to stop."""
+    target, random, covered = PrecisionTarget(half_width), np.random.default_rng(0), []
+    for _ in range(repeats):
+        images = np.arange(target.most_images)
+        clean, attacked = world.answers(len(images), images, random.exponential(size=len(images)), random)
+        zeros = np.zeros_like(images)
+        outcomes = Outcomes(images, zeros, zeros, 1 - clean, 1 - attacked, zeros, zeros, shared_draws=False)
+        looks = target.looks(0, len(images))
+        count = next((count for count in looks if target.is_met([outcomes.take(images[:count])])), len(images))
+        covered.append(world.covered(clean[:count], attacked[:count], Design(images[:count])))
+    return np.mean(covered, axis=0)
+
+
+def cell(shares: np.ndarray) -> str:
+    return " / ".join(f"{share * 100:.1f}" for share in shares)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=1000)
@@ -82,8 +105,11 @@ def main() -> None:
     for (name, (attack, trials)), count in itertools.product(PROTOCOLS.items(), SIZES):
         cells = [coverage(world, attack, trials, count, repeats) for world in worlds]
         lowest = min(lowest, np.min(cells))
-        row = " | ".join(" / ".join(f"{share * 100:.1f}" for share in cell) for cell in cells)
-        print(f"| {name} | {count:,} | {row} |", flush=True)
+        print(f"| {name} | {count:,} | {' | '.join(map(cell, cells))} |", flush=True)
+    for half_width in (0.05, 0.02):
+        cells = [stopped_coverage(world, half_width, repeats) for world in worlds]
+        lowest = min(lowest, np.min(cells))
+        print(f"| variable, stopped at ±{half_width:.0%} | varies | {' | '.join(map(cell, cells))} |", flush=True)
     print(f"\nEach cell: accuracy / drop / relative drop. The lowest is {lowest:.1%}; the target is {TARGET:.0%}.")
     raise SystemExit(int(lowest < TARGET))
 

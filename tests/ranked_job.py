@@ -31,7 +31,7 @@ class Dying(tintproof.Progress):
 
 
 def audit(data, out, **options):
-    return tintproof.audit(color_model(), data, out, attacks=ATTACKS, batch_size=2, resume=True, **options)
+    return tintproof.audit(color_model(), data, out, attacks=ATTACKS, batch_size=1, resume=True, **options)
 
 
 def train(data, out, **options):
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     loop.SECONDS_BETWEEN_SAVES = training_loop.SECONDS_BETWEEN_CHECKPOINTS = 0
     job, data, out = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     if job == "die-auditing":
-        audit(data, out / "audit", progress=Dying(250))
+        audit(data, out / "audit", progress=Dying(200))
     elif job == "die-training":
         train(data, out / "trained", progress=Dying(4))
     else:

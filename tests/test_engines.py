@@ -6,16 +6,13 @@ from toys import COLORS, PLAIN, Gains, read_rows, seeded_network
 
 from tintproof import InputError, audit, harden, load_model
 from tintproof.auditing import engine
-from tintproof.auditing.engine import Engine, tune
+from tintproof.auditing.engine import tune
+from tintproof.auditing.judge import Judge
 from tintproof.models.architectures import build_network
 from tintproof.models.fusion import fused
 from tintproof.runtime.randomness import seeded_torch
 
 IMAGES = torch.rand(2000, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-
-
-def unrestricted(logits):
-    return logits
 
 
 def undecided():
@@ -44,9 +41,9 @@ def test_fusing_keeps_the_logits_and_the_original(name):
 
 @torch.no_grad()
 def test_close_calls_get_float32s_answer():
-    model = undecided()
-    tuning = tune(model, unrestricted, IMAGES[:256].split(64), 100_000, "bfloat16")
-    running, expected = Engine(model, unrestricted, "bfloat16", tuning.close_margin), model(IMAGES).argmax(1)
+    judge = Judge(model := undecided(), 64)
+    tuning = tune(model, judge.build_engine, IMAGES[:256].split(64), 100_000, "bfloat16")
+    running, expected = judge.build_engine("bfloat16", tuning.close_margin), model(IMAGES).argmax(1)
     wrong = int((running.rough(IMAGES).argmax(1) != expected).sum())
     assert torch.equal(running.screened(IMAGES).argmax(1), expected)
     assert 0 < wrong == running.counts["overruled"] < running.counts["rescored"] < len(IMAGES)
@@ -54,7 +51,7 @@ def test_close_calls_get_float32s_answer():
 
 @torch.no_grad()
 def test_a_margin_that_proves_too_narrow_is_widened():
-    running = Engine(undecided(), unrestricted, "bfloat16", close_margin=1e-4)
+    running = Judge(undecided(), 64).build_engine("bfloat16", close_margin=1e-4)
     running.screened(IMAGES)
     assert running.close_margin > 1e-4
 

@@ -58,3 +58,11 @@ def test_keras_learns_from_the_batches(monkeypatch, tmp_path):
     model.compile(keras.optimizers.Adam(0.1), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.fit(with_keras.ccp_batches(images, labels, 16), steps_per_epoch=20, shuffle=False, verbose=0)
     assert (model.predict(mix(images, np.eye(3)), verbose=0).argmax(1) == labels).all()
+
+
+def test_the_wrapping_attack_is_the_notebooks_arithmetic():
+    from wrap_around import WrappingCCP
+
+    pixels, weights = np.uint8([250, 200, 100]), np.float32([[0.9, 0.8, 0.7], [0.1, 0.2, 0.3], [0.5, 0.5, 0.5]])
+    ours = WrappingCCP().render(torch.from_numpy(pixels).view(1, 3, 1, 1), torch.from_numpy(weights)[None])
+    assert ours.flatten().tolist() == ((weights @ pixels / 3).astype(np.uint8) * np.uint8(2)).tolist() == [46, 62, 182]

@@ -82,7 +82,7 @@ def test_a_rank_that_dies_fails_the_job_and_the_job_resumes(root):
 
 def test_two_nodes_from_the_command_line_with_no_shared_output(model, colors, tmp_path):
     toy = ["toys:ChannelMeans", "--size", 8, "--mean", 0, "--std", 1, "--classes", "red,green,blue"]
-    command, port = ["-m", "tintproof", "audit", *toy, colors, "--suite", "quick", "--batch-size", 4], free_port()
+    command, port = ["-m", "tintproof", "audit", *toy, colors, "--suite", "quick", "--batch-size", 1], free_port()
     nodes = [
         torchrun(*command, "--out", tmp_path / str(node), port=port, ranks=1, node=node, nodes=2) for node in (0, 1)
     ]

@@ -35,11 +35,11 @@ def figures(run):
 
 def interrupt(*arguments, after=600, **options):
     with pytest.raises(KeyboardInterrupt):
-        audit(*arguments, progress=Counting(after), **{"attacks": ATTACKS, "batch_size": 4} | options)
+        audit(*arguments, progress=Counting(after), **{"attacks": ATTACKS, "batch_size": 1} | options)
 
 
 def test_an_interrupted_audit_resumes_to_the_same_report(model, colors, tmp_path):
-    audit(model, colors, tmp_path / "whole", attacks=ATTACKS, batch_size=4)
+    audit(model, colors, tmp_path / "whole", attacks=ATTACKS, batch_size=1)
     interrupt(model, colors, run := tmp_path / "run")
     interrupt(model, colors, run, resume=True)
     with pytest.raises(InputError, match="not a finished run"):
@@ -60,10 +60,10 @@ def test_a_full_disk_loses_only_the_last_save(model, colors, tmp_path, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(journal, "write_rows", filling)
         with pytest.raises(OSError, match="No space"):
-            audit(model, colors, tmp_path / "run", attacks=ATTACKS, batch_size=4)
+            audit(model, colors, tmp_path / "run", attacks=ATTACKS, batch_size=1)
     assert json.loads((tmp_path / "run/.progress/state.json").read_text())["parts"] == 3
     for name in ("run", "whole"):
-        audit(model, colors, tmp_path / name, attacks=ATTACKS, batch_size=4, resume=True)
+        audit(model, colors, tmp_path / name, attacks=ATTACKS, batch_size=1, resume=True)
     assert figures(tmp_path / "run") == figures(tmp_path / "whole")
 
 
@@ -105,7 +105,7 @@ def test_a_precision_target_stops_at_the_first_round_count_that_meets_it(model, 
     limited = audit(model, many, attacks="bgr", limit=600)
     assert (limited.attacks, limited.provenance.data) == (report.attacks, report.provenance.data)
 
-    interrupt(model, many, tmp_path / "b", after=700, attacks="bgr", precision_target="4%", batch_size=50)
+    interrupt(model, many, tmp_path / "b", after=700, attacks="bgr", precision_target="4%", batch_size=12)
     assert (
         audit(model, many, tmp_path / "b", attacks="bgr", precision_target="4%", resume=True).attacks == report.attacks
     )

@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from tintproof.models.loading import load_model as load_model
     from tintproof.models.onnx_export import export as export
     from tintproof.models.preprocessing import Preprocessing as Preprocessing
+    from tintproof.paper.reproduce import reproduce as reproduce
     from tintproof.report.comparison import compare as compare
     from tintproof.report.gate import gate as gate
     from tintproof.report.record import Report as Report
     from tintproof.report.run_folder import load_report as load_report
     from tintproof.runtime.progress import Progress as Progress
+    from tintproof.runtime.randomness import Draws as Draws
     from tintproof.transforms import RandomCCP as RandomCCP
 
 # Imported on first use: torch takes seconds to load, and neither --help nor reading a report needs it.
@@ -32,6 +34,7 @@ _HOMES = {
     "Attack": "attacks",
     "Batch": "batch",
     "Classifier": "models.classifier",
+    "Draws": "runtime.randomness",
     "InputError": "errors",
     "Preprocessing": "models.preprocessing",
     "Progress": "runtime.progress",
@@ -50,6 +53,7 @@ _HOMES = {
     "load_report": "report.run_folder",
     "mix": "color.mixing",
     "perturb": "auditing.perturb",
+    "reproduce": "paper.reproduce",
     "train": "defense.train",
 }
 

@@ -32,7 +32,7 @@ class RandomCCP(v2.Transform):  # type: ignore[misc]
 
     def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
         count = max(map(_batch_size, flat_inputs), default=1)
-        weights = self.low + (self.high - self.low) * torch.rand(count, 3, 3)
+        weights = torch.empty(count, 3, 3).uniform_(self.low, self.high)
         return {"weights": weights, "chosen": torch.rand(count) < self.p}
 
     def transform(self, inpt: Any, params: dict[str, Any]) -> Any:

@@ -4,8 +4,10 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +15,7 @@ from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.models.fusion import fused, with_float32_head
 from tintproof.runtime.devices import full_precision, has_native_bfloat16
+from tintproof.runtime.memory import Portions
 
 EngineName = Literal["plain", "fused", "bfloat16"]
 EngineChoice = Literal["auto"] | EngineName
@@ -22,11 +25,12 @@ CALIBRATION_IMAGES = 256
 
 _SECONDS_WORTH_TUNING = 15
 _TUNING_SHARE = 0.015
-_FEWEST_CALIBRATION_IMAGES = 32
+_CALIBRATION_RANGE = 64, CALIBRATION_IMAGES
 _LEAST_GAIN = 1.1
 _FUSION_TOLERANCE = 1e-4
 # A call is close within this many deviations of bfloat16's error in the lead of the top class.
-_DEVIATIONS = 6
+_DEVIATIONS = 5
+_SAFETY = 2
 _SPOT_CHECK_EVERY = 127
 
 
@@ -40,25 +44,28 @@ class Tuning(NamedTuple):
 
 class Engine:
     def __init__(
-        self, model: Classifier, restrict: Logits, name: EngineName = "plain", close_margin: float = 0
+        self,
+        model: Classifier,
+        restrict: Logits,
+        portions: Portions,
+        name: EngineName = "plain",
+        close_margin: float = 0,
     ) -> None:
         """`restrict` rules out the classes that may not be predicted."""
         self.close_margin, self.counts = close_margin, Counter[str]()
-        self._restrict, self._exact, self._rough = restrict, model, None
+        self._restrict, self._portions, self._exact, self._rough = restrict, portions, model, None
         if name != "plain" and (network := _checked_fusion(model)):
             self._exact = _around(model, network)
-        if name == "bfloat16":
-            rough = model.network if self._exact is model else fused(model.network, _example(model), torch.bfloat16)
-            self._rough = _around(model, with_float32_head(rough, in_place=rough is not model.network))
         self.is_fused = self._exact is not model
+        if name == "bfloat16":
+            rough = fused(model.network, _example(model), torch.bfloat16) if self.is_fused else model.network
+            self._rough = _around(model, with_float32_head(rough, in_place=self.is_fused))
 
     def exact(self, images: Tensor) -> Tensor:
-        with full_precision(images.device):
-            return self._restrict(self._exact(images))
+        return self._run(self._exact, images)
 
     def rough(self, images: Tensor) -> Tensor:
-        with full_precision(images.device):
-            return self._restrict(self._rough.in_bfloat16(images)) if self._rough else self.exact(images)
+        return self._run(self._rough.in_bfloat16 if self._rough else self._exact, images)
 
     def screened(self, images: Tensor) -> Tensor:
         """Logits whose top class is float32's: close calls, and a few others as a check, are scored again."""
@@ -66,31 +73,41 @@ class Engine:
             return self.exact(images)
         logits = self.rough(images)
         lead = _lead(logits)
-        again = ~(lead >= self.close_margin) | _spot_checked(images)
+        again, done = ~(lead >= self.close_margin) | _spot_checked(images), torch.zeros_like(lead, dtype=torch.bool)
         self.counts["screened"] += len(images)
-        if again.any():
-            exact = self.exact(images[again])
-            overruled = lead[again][exact.argmax(1) != logits[again].argmax(1)].nan_to_num(posinf=0)
+        while again.any():
+            rough, exact = logits[again], self.exact(images[again])
+            overruled = lead[again][exact.argmax(1) != rough.argmax(1)].nan_to_num(posinf=0)
             self.counts.update(rescored=len(exact), overruled=len(overruled))
+            logits[again], done = exact, done | again
             # A changed answer near the edge of the margin means that the next could lie beyond it.
             self.close_margin = max([self.close_margin, *(1.5 * overruled).tolist()])
-            logits[again] = exact
+            # And these very images may be harder on bfloat16 than the calibration's were.
+            reach = _SAFETY * float(_lead_errors(rough, exact).nan_to_num().abs().max())
+            again = ~done & (lead < max(reach, self.close_margin))
         return logits
+
+    def _run(self, model: Logits, images: Tensor) -> Tensor:
+        with full_precision(images.device):
+            return self._restrict(torch.cat(self._portions.map(lambda rows: model(images[rows]), len(images))))
+
+
+Build = Callable[[EngineName], Engine]
 
 
 @torch.no_grad()
-def tune(model: Classifier, restrict: Logits, samples: Iterable[Tensor], passes: int, wanted: EngineChoice) -> Tuning:
+def tune(model: Classifier, build: Build, samples: Iterable[Tensor], passes: int, wanted: EngineChoice) -> Tuning:
     """Time each engine on batches of attacked images, if a job of this many `passes` is long enough to repay it."""
     if wanted not in ("auto", *get_args(EngineName)):
         raise InputError(f"There is no engine '{wanted}'. Choose from: auto, {', '.join(get_args(EngineName))}.")
     batches = iter(samples)
     first = next(batches)
-    best = Tuning("plain", _timed(Engine(model, restrict).exact, [first])[1])
+    best = Tuning("plain", _timed(build("plain").exact, [first])[1])
     if wanted == "plain" or (wanted == "auto" and best.seconds_per_image * passes < _SECONDS_WORTH_TUNING):
         return best
-    count = max(_FEWEST_CALIBRATION_IMAGES, passes * _TUNING_SHARE)
-    calibration = [first, *(batch for _, batch in zip(range(int(count) // len(first)), batches, strict=False))]
-    for candidate in _candidates(model, restrict, calibration, wanted):
+    count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE)
+    calibration = [first, *islice(batches, int(count - 1) // len(first))]
+    for candidate in _candidates(model, build, calibration, wanted):
         if candidate.engine == wanted:
             return candidate
         if wanted == "auto" and candidate.seconds_per_image * _LEAST_GAIN < best.seconds_per_image:
@@ -100,21 +117,19 @@ def tune(model: Classifier, restrict: Logits, samples: Iterable[Tensor], passes:
     return best
 
 
-def _candidates(model: Classifier, restrict: Logits, batches: list[Tensor], wanted: EngineChoice) -> Iterator[Tuning]:
-    engine = Engine(model, restrict, "fused")
+def _candidates(model: Classifier, build: Build, batches: list[Tensor], wanted: EngineChoice) -> Iterator[Tuning]:
+    engine = build("fused")
     exact, exact_seconds = _timed(engine.exact, batches)
     # Tracing drops hooks and whatever depends on the data, so the user's own images must confirm it too.
-    if engine.is_fused and not _agree(exact[: len(batches[0])], Engine(model, restrict).exact(batches[0])):
+    if engine.is_fused and not _agree(exact[: len(batches[0])], build("plain").exact(batches[0])):
         return
     if engine.is_fused:
         yield Tuning("fused", exact_seconds)
     if not list(model.network.parameters()) or not (wanted == "bfloat16" or has_native_bfloat16(exact.device)):
         return
     with suppress(RuntimeError, TypeError):  # Some operations have no bfloat16 form.
-        rough, seconds = _timed(Engine(model, restrict, "bfloat16").rough, batches)
-        top_two = exact.topk(2).indices
-        errors = (rough.gather(1, top_two) - exact.gather(1, top_two)).diff()
-        if (margin := _DEVIATIONS * errors.square().mean().sqrt()).isfinite():
+        rough, seconds = _timed(build("bfloat16").rough, batches)
+        if (margin := _DEVIATIONS * _lead_errors(rough, exact).square().mean().sqrt()).isfinite():
             close = float((_lead(rough) < margin).float().mean()) + 1 / _SPOT_CHECK_EVERY
             yield Tuning("bfloat16", seconds + close * exact_seconds, float(margin))
 
@@ -160,6 +175,10 @@ def _agree(logits: Tensor, expected: Tensor) -> bool:
 
 def _lead(logits: Tensor) -> Tensor:
     return -logits.topk(2).values.diff()[:, 0]
+
+
+def _lead_errors(rough: Tensor, exact: Tensor) -> Tensor:
+    return (rough - exact).gather(1, exact.topk(2).indices).diff()
 
 
 def _spot_checked(images: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tintproof.attacks.oracle import Oracle, margin
-from tintproof.auditing.engine import Engine, Logits, Tuning
+from tintproof.auditing.engine import Engine, EngineName
+from tintproof.auditing.schedule import BATCHES_PER_UNIT
 from tintproof.color.pixels import to_float
 from tintproof.models.classifier import Classifier
 from tintproof.report.rows import NO_ANSWER
@@ -32,20 +33,20 @@ class Judge:
     def __init__(self, model: Classifier, batch_size: int, only: Collection[int] | None = None) -> None:
         """`model` is a working copy. With `only`, predictions range over those outputs alone."""
         self.model, self.device = model.requires_grad_(False), model.mean.device
-        self.engine = Engine(self.model, self.restrict)
         self._portions, self._gradient_portions = Portions(batch_size), Portions(batch_size)
+        self.engine = self.build_engine("plain")
         self._barred = None
         if only is not None:
             self._barred = torch.ones(model.count_outputs(), dtype=torch.bool, device=self.device)
             self._barred[list(only)] = False
 
-    def use(self, tuning: Tuning) -> None:
-        with torch.no_grad():
-            self.engine = Engine(self.model, self.restrict, tuning.engine, tuning.close_margin)
+    @torch.no_grad()
+    def build_engine(self, name: EngineName, close_margin: float = 0) -> Engine:
+        return Engine(self.model, self.restrict, self._portions, name, close_margin)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Answers:
-        logits = self._in_portions(self.engine.screened, to_float(pixels))
+        logits = self.engine.screened(to_float(pixels))
         confidences = logits.softmax(1).amax(1)
         broken = confidences.isnan()
         self.engine.counts["unanswered"] += int(broken.sum())
@@ -63,7 +64,7 @@ class Judge:
     def logits(self, images: Tensor, answers_only: bool = False) -> Tensor:
         """In float32, or with `answers_only` just exact enough to have float32's top class."""
         if not images.requires_grad:
-            return self._in_portions(self.engine.screened if answers_only else self.engine.exact, images)
+            return self.engine.screened(images) if answers_only else self.engine.exact(images)
         with full_precision(self.device):
             return self.restrict(self.model(images))
 
@@ -71,7 +72,8 @@ class Judge:
         def logits(images: Tensor) -> Tensor:
             return self.logits(images, answers_only)
 
-        return Oracle(logits, self._portions.size, bool(self.gradient_size), on_queries, self._gradient_portions)
+        size = self._portions.size * (BATCHES_PER_UNIT if answers_only else 1)
+        return Oracle(logits, size, bool(self.gradient_size), on_queries, self._gradient_portions)
 
     @cached_property
     def gradient_size(self) -> float | None:
@@ -85,6 +87,3 @@ class Judge:
         except RuntimeError:
             return None
         return float(gradient.nan_to_num().abs().max())
-
-    def _in_portions(self, logits: Logits, images: Tensor) -> Tensor:
-        return torch.cat(self._portions.map(lambda rows: logits(images[rows]), len(images)))

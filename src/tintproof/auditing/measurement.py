@@ -1,5 +1,6 @@
 """An audit whose inputs are settled: tune or resume, work through the images, and score."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +25,6 @@ from tintproof.data.imageset import ImageSet
 from tintproof.report.record import AttackResult, CleanResult
 from tintproof.report.rows import CLEAN, RowReader
 from tintproof.report.scoring import score_clean
-from tintproof.runtime.memory import Portions
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.randomness import Draws
 from tintproof.runtime.ranks import Ranks
@@ -57,17 +57,13 @@ class Measurement:
 
     def tuned(self, engine: EngineChoice, batch_size: int) -> Tuning:
         total = len(self.images) + sum(plan.images * self.passes[key] for key, plan in self.plans.items())
-        portions = Portions(batch_size)
-        while True:
-            try:
-                samples = self._calibration(portions.size)
-                return tune(self.judge.model, self.judge.restrict, samples, total // self.ranks.count, engine)
-            except RuntimeError as error:
-                portions.halve(portions.size, error)
+        return tune(
+            self.judge.model, self.judge.build_engine, self._calibration(batch_size), total // self.ranks.count, engine
+        )
 
     def run(self, state: State, target: PrecisionTarget | None, progress: Progress) -> ImageSet:
         """Return the images that were audited."""
-        self.judge.use(state.tuning)
+        self.judge.engine = self.judge.build_engine(state.tuning.engine, state.tuning.close_margin)
         sampled = [plan.images for plan in self.plans.values() if plan.attack.sample_size]
         looks = target.looks(max(sampled, default=0), len(self.images)) if target else []
 
@@ -92,12 +88,13 @@ class Measurement:
         return Measured(score_clean(rows.outcomes(), self.titles), results)
 
     def _calibration(self, batch_size: int) -> Iterator[Tensor]:
-        """Half of the images are attacked, since those are where the close calls are."""
-        attack = CCPVariable()
-        for batch in self.stream(self.images.sample(CALIBRATION_IMAGES, self.seed), batch_size):
-            pixels = batch.pixels.clone()
-            pixels[::2] = attack.render(pixels, attack.draw(Draws.keyed(self.seed, "calibration", 0, batch.ids)))[::2]
-            yield to_float(pixels)
+        """Attacked images without end. They are harder on bfloat16 than clean ones, and have more close calls."""
+        attack, sample = CCPVariable(), self.images.sample(CALIBRATION_IMAGES, self.seed)
+        for trial in itertools.count():
+            for batch in self.stream(sample, batch_size):
+                yield to_float(
+                    attack.render(batch.pixels, attack.draw(Draws.keyed(self.seed, "calibration", trial, batch.ids)))
+                )
 
     def _fitted(self, batch_size: int) -> Iterator[tuple[str, Search]]:
         for key, plan in self.plans.items():

@@ -9,11 +9,13 @@ from tintproof.report.statistics import Indices
 
 # An interruption loses the unit in hand, and what has been done since the last save.
 _SECONDS_PER_UNIT = 30
+# Several, so that their close calls fill a batch of their own, and the work around the model is spread thin.
+BATCHES_PER_UNIT = 4
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Images that all get the same attacks. A unit is one batch of them, decoded once and put through each."""
+    """Images that all get the same attacks. A unit is a few batches of them, decoded once and put through each."""
 
     positions: Indices
     images_so_far: int
@@ -42,7 +44,7 @@ def stages(
     for end in sorted({len(order), *pauses, *(images for images, _ in work.values())}):
         attacks = [key for key, (images, _) in work.items() if images >= end]
         passes = 1 + sum(work[key][1] for key in attacks)
-        size = batch_size
+        size = batch_size * BATCHES_PER_UNIT
         while size > 1 and size * passes * seconds_per_image > _SECONDS_PER_UNIT:
             size //= 2
         units = range(first_unit, first_unit + -(-(end - start) // size))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from tintproof.cli import demo, fixing, gating, measuring
+from tintproof.cli import demo, fixing, gating, measuring, studying
 from tintproof.cli.console import with_exit_codes
 from tintproof.cli.groups import with_groups
 from tintproof.cli.options import Version
@@ -29,6 +29,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     fixing.train,
     measuring.perturb,
     fixing.export,
+    studying.reproduce,
 )
 for _command in _COMMANDS:
     app.command()(with_groups(with_exit_codes(_command)))

@@ -71,9 +71,9 @@ def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, N
 class TerminalProgress(Progress):
     """A bar with the time left or, in a log file, a line now and then."""
 
-    def __init__(self) -> None:
+    def __init__(self, stderr: bool = True) -> None:
         columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
-        console = Console(stderr=True, quiet=not is_leader())
+        console = Console(stderr=stderr, quiet=not is_leader())
         self._bar = bars.Progress(
             *columns,
             bars.TimeRemainingColumn(),

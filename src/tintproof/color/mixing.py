@@ -1,5 +1,6 @@
 """Color Channel Perturbation: equations 1-3 of Kantipudi, Dubey and Chakraborty."""
 
+import math
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -8,13 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from torch import Tensor
 
-from tintproof.color.pixels import affine, to_float, to_uint8
+from tintproof.color.pixels import affine
 from tintproof.errors import InputError
 
 Images = TypeVar("Images", bound=Tensor | NDArray[Any] | Image.Image)
 
 # Resampling overshoots 0..1 a little. Anything further out is in 0..255 or already normalized.
 _OVERSHOOT = 0.5
+_PIXELS_AT_ONCE = 2**16
 
 
 def mix(images: Images, weights: Tensor | ArrayLike, scale: float = 2, bias: float = 0) -> Images:
@@ -50,7 +52,7 @@ def _mix_tensor(images: Tensor, weights: Tensor, scale: float, bias: float) -> T
         raise InputError(f"Image tensors must be (..., 3, H, W), not {tuple(images.shape)}.")
     weights = _aligned(weights, images)
     if images.dtype == torch.uint8:
-        return to_uint8(mix_floats(to_float(images), weights, scale, bias))
+        return _mix_levels(images, weights, scale, bias)
     if not images.is_floating_point():
         raise InputError(f"Images must be uint8 in 0..255 or float in 0..1, not {images.dtype}.")
     _require_unit_range(images)
@@ -58,20 +60,54 @@ def _mix_tensor(images: Tensor, weights: Tensor, scale: float, bias: float) -> T
     return mix_floats(precise, weights, scale, bias).to(images.dtype)
 
 
+def _mix_levels(pixels: Tensor, weights: Tensor, scale: float, bias: float) -> Tensor:
+    """The same in 0..255, on as many images at a time as stay in a CPU's cache."""
+    result, count = _like(pixels), math.prod(pixels.shape[:-3])
+    area = pixels.shape[-2] * pixels.shape[-1]
+    matrices = (weights.detach().to(pixels.device, torch.float32) * (scale / 3)).expand(*pixels.shape[:-3], 3, 3)
+    step = max(1, _PIXELS_AT_ONCE // max(1, area) if pixels.is_cpu else count)
+    planes = (pixels.reshape(count, 3, area), matrices.reshape(count, 3, 3), result.view(count, 3, area))
+    # Reused, because fresh memory costs more than the arithmetic.
+    buffers = [
+        pixels.new_empty((min(step, count), 3, area), dtype=kind)
+        for kind in (torch.float32, torch.float32, torch.int32)
+    ]
+    offset = buffers[0].new_tensor(bias + 0.5)  # Half a level more, so that the cast rounds.
+    for source, matrix, target in zip(*(each.split(step) for each in planes), strict=True):
+        colors, mixed, levels = (buffer[: len(source)] for buffer in buffers)
+        torch.addcmul(offset, matrix[..., :1], colors.copy_(source)[:, :1], out=mixed)
+        mixed.addcmul_(matrix[..., 1:2], colors[:, 1:2]).addcmul_(matrix[..., 2:], colors[:, 2:])
+        target.copy_(levels.copy_(mixed.clamp_(0, 255)))  # By way of int32, which is faster than straight from float.
+    return result
+
+
+def _like(pixels: Tensor) -> Tensor:
+    """Interleaved if the input is, since reordering bytes costs more than mixing them."""
+    interleaved = pixels.movedim(-3, -1)
+    if interleaved.is_contiguous() and not pixels.is_contiguous():
+        return pixels.new_empty(interleaved.shape).movedim(-1, -3)
+    return pixels.new_empty(pixels.shape)
+
+
 def _mix_array(images: NDArray[Any], weights: Tensor, scale: float, bias: float) -> NDArray[Any]:
     if images.ndim < 3 or images.shape[-1] != 3:
         raise InputError(f"Image arrays must be (..., H, W, 3), not {images.shape}.")
-    planar = torch.from_numpy(np.moveaxis(images, -1, -3).copy())
+    planar = torch.from_numpy(np.require(images, requirements=["C", "W"])).movedim(-1, -3)
     return _mix_tensor(planar, weights.detach(), scale, bias).movedim(-3, -1).contiguous().numpy()
 
 
 def _mix_picture(picture: Image.Image, weights: Tensor, scale: float, bias: float) -> Image.Image:
     if picture.mode.startswith(("I", "F")):
         raise InputError(f"mix takes 8-bit PIL images, not mode {picture.mode}. Convert it to RGB first.")
-    picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
-    pixels = np.array(picture)
-    pixels[..., :3] = _mix_array(pixels[..., :3], weights, scale, bias)
-    return Image.fromarray(pixels)
+    if weights.shape != (3, 3):
+        raise InputError(f"For one picture, weights must be (3, 3), not {tuple(weights.shape)}.")
+    rows = [[*(weight * scale / 3 for weight in row), bias] for row in weights.tolist()]
+    original = picture.convert("RGBA") if picture.has_transparency_data else picture
+    colors = original if original.mode == "RGB" else original.convert("RGB")
+    mixed = colors.convert("RGB", tuple(value for row in rows for value in row))
+    if original.mode == "RGBA":
+        mixed.putalpha(original.getchannel("A"))
+    return mixed
 
 
 def _aligned(weights: Tensor, images: Tensor) -> Tensor:

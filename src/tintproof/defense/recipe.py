@@ -95,7 +95,7 @@ def resolve_recipe(default: str, given: RecipeChoice | None = None, **options: f
     if isinstance(given, Recipe | Mapping) or given is None:
         source, changes = "The recipe", dict(given or {})
     else:
-        source, changes = f"The recipe {given}", read_toml(_recipe_file(given))
+        source, changes = f"The recipe {given}", read_toml(Path(given))
     changes |= {name: value for name, value in options.items() if value is not None}
     if "epochs" in changes:
         changes.setdefault("max_steps", None)  # A built-in cap must not cut short what the user asked for.
@@ -103,8 +103,3 @@ def resolve_recipe(default: str, given: RecipeChoice | None = None, **options: f
         return Recipe.model_validate(read_toml(RECIPES / f"{default}.toml") | changes)
     except ValidationError as error:
         raise InputError(f"{source} is not valid: {reason(error)}.") from error
-
-
-def _recipe_file(name: PathLike) -> Path:
-    built_in = RECIPES / f"{name}.toml"
-    return built_in if not Path(name).exists() and built_in.exists() else Path(name)

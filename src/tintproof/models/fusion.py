@@ -23,7 +23,7 @@ def fused(network: nn.Module, example: Tensor, dtype: torch.dtype) -> nn.Module:
     graph = fx.symbolic_trace(copy.deepcopy(network))
     for node in _convolutions(graph):
         _fold(graph, node)
-    graph.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    graph.to(memory_format=torch.channels_last)
     if example.is_cpu and torch.backends.mkldnn.is_available():
         ShapeProp(graph).propagate(example)
         for node in _convolutions(graph):

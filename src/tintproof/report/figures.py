@@ -1,5 +1,7 @@
 """Numbers as people read them. The terminal, the pages and the verdicts share these."""
 
+import math
+
 from tintproof.report.record import Interval
 
 
@@ -18,3 +20,8 @@ def span(interval: Interval, signed: bool = False) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    unit, length = ("day", 86_400) if seconds > 172_800 else ("hour", 3600) if seconds > 7200 else ("minute", 60)
+    return count(math.ceil(seconds / length), unit)

@@ -26,13 +26,18 @@ _templates.filters.update(
 _templates.globals.update(tone_of=tone_of, level_of=level_of, histogram_lines=histogram_lines)
 
 
+def render(template: str, **values: object) -> str:
+    return _templates.get_template(template).render(values)
+
+
 def report_page(report: Report) -> str:
     groups, results = grouped(report), report.attacks.items()
     closeups = {key: _hardest_hit(result) for group in groups.values() for key, result in _worst_first(group)}
     sweeps = [sweep_curve(key, result, result.sweep) for key, result in results if result.sweep]
     searches = [search_curve(key, result) for key, result in results if result.search and result.search.budget > 2]
     intervals = [report.clean.ci95 or (0, 0), *(level_of(result)[1] for _, result in results)]
-    return _templates.get_template("report.html").render(
+    return render(
+        "report.html",
         report=report,
         verdict=verdict_on(report),
         groups={GROUP_TITLES[name]: group for name, group in groups.items()},
@@ -50,7 +55,8 @@ def report_page(report: Report) -> str:
 def comparison_page(comparison: Comparison, note: str = "") -> str:
     changes = [*filter(None, [comparison.clean]), *comparison.attacks.values()]
     classes = list(comparison.costliest_classes.items())[:_MOST_COMPARED_CLASSES]
-    return _templates.get_template("comparison.html").render(
+    return render(
+        "comparison.html",
         comparison=comparison,
         note=note,
         verdict=verdict_on_change(comparison),

@@ -1,6 +1,6 @@
 """95% intervals for rates and paired differences, where rows may share an image or a matrix.
 
-docs/statistics.md gives the method, and benchmarks/coverage.py checks it by simulation.
+docs/statistics.md gives the method, and benchmarks/interval_coverage.py checks it by simulation.
 """
 
 import math

@@ -1,0 +1,17 @@
+"""The model and the images that most benchmarks use. DATA is laid out as CONTRIBUTING.md describes."""
+
+from pathlib import Path
+
+import tintproof
+from tintproof.data.imageset import ImageSet
+
+# The ResNet-56 has memorized its training set, so tuning uses the last test rows, and scoring the others.
+SCORED_ROWS, DEVELOPMENT_ROWS = range(8000), range(8000, 10_000)
+
+
+def resnet56(data: Path) -> tintproof.Classifier:
+    return tintproof.load_model("cifar_resnet56", data / "weights/resnet56-4bfd9763.th")
+
+
+def cifar_rows(data: Path, rows: range) -> ImageSet:
+    return tintproof.load_data(data / "cifar10", "test").take(rows)

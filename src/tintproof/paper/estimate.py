@@ -1,0 +1,63 @@
+"""How long a job will take on this hardware. It needs neither data nor downloads."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from tintproof.attacks import Search, resolve_attacks
+from tintproof.attacks.oracle import Oracle
+from tintproof.auditing.plan import Plan
+from tintproof.models.architectures import build_network
+from tintproof.models.classifier import Classifier
+from tintproof.models.preprocessing import Preprocessing
+from tintproof.models.timm_models import describe_timm
+from tintproof.paper.study import Job
+from tintproof.runtime.devices import has_native_bfloat16
+from tintproof.runtime.randomness import seeded_torch
+
+_PIXELS_TIMED = {"cpu": 2**16, "other": 2**21}
+
+
+def estimate_seconds(job: Job, training_images: int, test_images: int, device: torch.device) -> float:
+    """Searches are counted at their full budget, and the optimizer's own time is left out."""
+    stepping, answering = _seconds_per_image(job.architecture, job.recipe.preprocessing.get("size"), device)
+    copies = 1 if job.defense == "none" else 2
+    seconds = job.recipe.epochs * training_images * copies * stepping
+    for attack in resolve_attacks(job.budget.attacks).values():
+        plan = Plan.of(attack, min(test_images, job.budget.limit or test_images), job.budget.trials)
+        passes = attack.budget(Oracle(torch.clone, 1)) if isinstance(attack, Search) else plan.passes
+        seconds += plan.images * passes * (stepping if getattr(attack, "needs_gradients", False) else answering)
+    return seconds
+
+
+@cache
+def _seconds_per_image(architecture: str, size: int | None, device: torch.device) -> tuple[float, float]:
+    """For a training step, and for an answer."""
+    with seeded_torch(0, "estimate"):
+        network = build_network(architecture)
+        preprocessing = Preprocessing.resolve(
+            architecture, describe_timm(network).preprocessing, {"size": size} if size else {}
+        )
+        model, bfloat16 = Classifier(network, preprocessing).working_copy(device), has_native_bfloat16(device)
+        count = max(4, _PIXELS_TIMED["cpu" if device.type == "cpu" else "other"] // math.prod(preprocessing.size))
+        images = torch.rand(count, 3, *preprocessing.size, device=device)
+
+        def step() -> float:
+            (loss := model.train().in_bfloat16(images, bfloat16).mean()).backward()
+            return float(loss.detach())  # Waits for a GPU.
+
+        @torch.no_grad()
+        def answer() -> float:
+            return float(model.eval().in_bfloat16(images, bfloat16).mean())
+
+        return _second_call(step) / count, _second_call(answer) / count
+
+
+def _second_call(work: Callable[[], float]) -> float:
+    work()
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

@@ -1,0 +1,92 @@
+"""The study's data sets, models and budgets, and the jobs that they make."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel
+
+from tintproof.defense.recipe import Recipe, resolve_recipe
+from tintproof.defense.train import Defense
+from tintproof.errors import InputError, some
+from tintproof.runtime.reading import read_toml
+
+RECIPES = Path(__file__).parent / "recipes"
+DEFENSES: tuple[Defense, ...] = get_args(Defense)
+# The paper calls its adversarial attack designed noise, and gives no code or strength. This is our stand-in.
+ADVERSARY = "noise"
+
+
+class Budget(BaseModel):
+    trials: int
+    limit: int | None = None
+    attacks: list[str]
+    recipe: dict[str, Any] | None = None
+
+
+class StudyModel(BaseModel):
+    title: str
+    architecture: str
+    published_as: str | None = None
+    quick: dict[str, Any]
+
+
+class StudyData(BaseModel):
+    title: str
+    images: tuple[int, int]  # To train on and to score on.
+    models: dict[str, StudyModel]
+
+
+class Study(BaseModel):
+    budgets: dict[str, Budget]
+    datasets: dict[str, StudyData]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One network to train and audit."""
+
+    model: str
+    defense: Defense
+    architecture: str
+    recipe: Recipe
+    budget: Budget
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}-{self.defense}"
+
+
+@cache
+def study() -> Study:
+    return Study.model_validate(read_toml(Path(__file__).with_name("study.toml")))
+
+
+def plan_jobs(dataset: str, budget: str, models: Sequence[str] = (), defenses: Sequence[str] = ()) -> list[Job]:
+    """Every model with every defense, or those that are named."""
+    _require_among("data set", [dataset], study().datasets)
+    _require_among("budget", [budget], study().budgets)
+    known, spending = study().datasets[dataset].models, study().budgets[budget]
+    _require_among(f"{dataset} model", models, known)
+    _require_among("defense", defenses, DEFENSES)
+    return [
+        Job(name, defense, model.architecture, _recipe(RECIPES / f"{dataset}-{name}.toml", model, spending), spending)
+        for name, model in known.items()
+        for defense in DEFENSES
+        if (name in models or not models) and (defense in defenses or not defenses)
+    ]
+
+
+def _recipe(path: Path, model: StudyModel, budget: Budget) -> Recipe:
+    fields = read_toml(path)
+    if budget.recipe is not None:
+        preprocessing = fields.get("preprocessing", {}) | model.quick.get("preprocessing", {})
+        fields |= budget.recipe | model.quick | {"preprocessing": preprocessing}
+    return resolve_recipe("scratch", fields)
+
+
+def _require_among(kind: str, names: Sequence[str], known: Collection[str]) -> None:
+    if strays := [name for name in names if name not in known]:
+        raise InputError(f"The study has no {kind} {some(strays)}. Choose from: {', '.join(known)}.")
