@@ -1,0 +1,92 @@
+"""What released versions wrote must open, whole. Never regenerate stored/: add a sample for each new version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from toys import COLORS, PLAIN, Gains, color_model
+
+from tintproof import InputError, Progress, audit, compare, gate, harden, load_model, load_report, perturb, reproduce
+from tintproof.report.page import report_page
+
+AUDIT = {"attacks": ["ccp-fixed", "hue", "ccp-worst:draws=3"], "trials": 20, "batch_size": 1}
+FINETUNE = {"method": "finetune", "epochs": 6, "attacks": "bgr"}
+
+
+def gains():
+    return load_model(Gains(), preprocessing=PLAIN, classes=COLORS)
+
+
+@pytest.fixture
+def v1(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1")
+
+
+def within(stored, loaded):
+    if isinstance(stored, dict):
+        return all(within(value, loaded[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(loaded) and all(map(within, stored, loaded))
+    return stored == loaded
+
+
+def test_a_run_opens_whole_and_pairs_with_a_new_one(v1):
+    report = load_report(v1 / "run")
+    assert within(json.loads((v1 / "run/report.json").read_bytes()), report.model_dump(mode="json"))
+    assert "This model breaks" in report_page(report)
+    assert gate(v1 / "run", max_drop="5%").outcome == "failed"
+    audit(color_model(), v1 / "images", v1 / "new", **AUDIT)
+    assert [change.change for change in compare(v1 / "run", v1 / "new").attacks.values()] == [0, 0, 0]
+
+
+def test_an_unfinished_audit_resumes(v1, monkeypatch):
+    monkeypatch.setattr(progress := Progress(), "note", (notes := []).append)
+    resumed = audit(color_model(), v1 / "images", v1 / "unfinished-run", resume=True, progress=progress, **AUDIT)
+    assert "Resuming the interrupted audit." in notes
+    assert resumed.attacks["ccp-fixed"].trials == load_report(v1 / "run").attacks["ccp-fixed"].trials
+
+
+def test_a_model_folder_gives_its_old_logits(v1):
+    model = load_model(v1 / "model")
+    logits = model(model.prepare(Image.open(v1 / "images/red/0.png"))[None])
+    assert logits[0].tolist() == pytest.approx([0.8643, -0.1155, 3.5421], abs=1e-3)
+    assert (model.classes, model.shield is not None) == (("blue", "green", "red"), True)
+
+
+def test_a_checkpoint_resumes(v1, monkeypatch):
+    monkeypatch.setattr(progress := Progress(), "note", (notes := []).append)
+    resumed = harden(gains(), v1 / "images", out=v1 / "unfinished-model", progress=progress, **FINETUNE).model
+    assert "Resuming the network from step 3 of 6." in notes
+    assert torch.allclose(
+        resumed.network.gain, harden(gains(), v1 / "images", out=v1 / "new", **FINETUNE).model.network.gain
+    )
+
+
+def test_an_exported_file_needs_no_options(v1):
+    assert audit(v1 / "exported.onnx", v1 / "images", attacks="identity").clean.accuracy == 1
+
+
+def test_perturbed_images_can_be_replaced(v1):
+    stored = json.loads((v1 / "perturbed/manifest.json").read_bytes())
+    again = json.loads(perturb(v1 / "images", v1 / "perturbed", limit=2, overwrite=True).read_bytes())
+    assert again["images"] == stored["images"]
+
+
+def test_a_study_is_recognized(v1):
+    for split in ("train", "test"):
+        shutil.copytree(v1 / "images", v1 / "data" / split)
+    with pytest.raises(InputError, match=r"other settings \(seed was 0, now 1"):
+        reproduce("cifar10", v1 / "data", v1 / "study", models=["resnet56"], defenses=["none"], seed=1)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "load"),
+    [("run/report.json", "schema_version", load_report), ("model/tintproof.json", "format_version", load_model)],
+)
+def test_a_newer_format_asks_for_an_upgrade(v1, file, key, load):
+    (v1 / file).write_text(json.dumps({key: 99}))
+    with pytest.raises(InputError, match="Upgrade"):
+        load((v1 / file).parent)
