@@ -125,7 +125,6 @@ CASES: dict[str, tuple[str | None, Callable[[Bench], Classifier | str]]] = {
     "finetune": ("original", lambda bench: bench.hardened("finetune", method="finetune")),
     "both": ("original", lambda bench: bench.hardened("both", method="both")),
     "scratch": (None, Bench.trained),
-    "scratch-new-shield": ("scratch", lambda bench: bench.behind_new_shield(bench.trained())),
     "photos": (None, lambda bench: "resnet18.a1_in1k"),
     "photos-shield": ("photos", lambda bench: bench.behind_shipped_shield("photos-shield", "resnet18.a1_in1k")),
 }

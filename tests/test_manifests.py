@@ -63,6 +63,11 @@ def test_splits_a_chosen_column_and_rows_without_labels(model, colors):
     assert accuracy(model, images, label_order="index") == 1
 
 
+def test_accents_as_a_mac_composes_them(model, colors):
+    (colors / "red/0.png").rename(colors / "red/caf\u00e9.png")
+    assert accuracy(model, listed(colors, "red/cafe\u0301.png,red")) == 1
+
+
 def test_a_missing_file_is_named(model, colors):
     with pytest.raises(InputError, match=r"gone\.png cannot be opened"):
         accuracy(model, listed(colors, "red/0.png,red\nred/gone.png,red"))

@@ -5,17 +5,17 @@ import time
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from tintproof.attacks import Search
 from tintproof.attacks.catalog import AttackChoice, resolve_attacks
 from tintproof.auditing.engine import EngineChoice
-from tintproof.auditing.journal import Journal, State, may_replace
+from tintproof.auditing.journal import Journal, may_replace
 from tintproof.auditing.judge import Judge
 from tintproof.auditing.measurement import Measurement
 from tintproof.auditing.plan import Plan
 from tintproof.auditing.provenance import data_info, engine_info, model_info, shared_fingerprint
 from tintproof.auditing.stopping import PrecisionTarget
-from tintproof.auditing.validity import PROBE_IMAGES, check_model, check_results
 from tintproof.batch import Batch
 from tintproof.data.batches import stream_batches, without_unreadable
 from tintproof.data.imageset import ImageSet
@@ -116,51 +116,33 @@ def audit(
 
         plans = {key: Plan.of(attack, len(images), trials, target) for key, attack in chosen.items()}
         subject, fingerprint = model_info(classifier, outputs, matches), shared_fingerprint(images, ranks)
-        choices = {"seed": seed, "trials": trials, "limit": limit, "restrict_classes": restrict_classes}
-        options = {**choices, "precision_target": target and target.half_width}
-        identity: dict[str, object] = {
-            "model": subject.fingerprint,
-            "data": fingerprint,
-            "labels": sorted(matches.items()),
-            **options,
-        }
-        identity |= {"attacks": [(key, plan.settings) for key, plan in plans.items()]}
+        options: dict[str, Any] = {"seed": seed, "trials": trials, "limit": limit, "restrict_classes": restrict_classes}
+        options["precision_target"] = target.half_width if target else None
+        identity = {"model": subject.fingerprint, "data": fingerprint, "labels": sorted(matches.items()), **options}
+        identity["attacks"] = [(key, plan.settings) for key, plan in plans.items()]
         journal = Journal(run if run and ranks.leads else folder, started)
-        measurement = Measurement(judge, images, stream, plans, subject.classes, seed, ranks, journal, folder / ROWS)
-
-        def begin() -> State:
-            if resume and (earlier := journal.earlier(identity)):
-                progress.note("Resuming the interrupted audit.")
-                return earlier
-            tuning = measurement.tuned(engine, batch_size)
-            journal.discard()
-            return State(settings=identity, batch_size=batch_size, tuning=tuning)
+        measurement = Measurement(
+            judge, images, stream, plans, subject.classes, seed, ranks, journal, folder / ROWS, progress
+        )
+        state = ranks.from_leader(lambda: measurement.start(identity, resume, engine, batch_size))
+        audited = measurement.run(state, target)
 
         def conclude() -> Report:
-            measured = measurement.scored(state)
-            findings = list(
-                check_model(judge, list(stream(images.sample(PROBE_IMAGES, seed), batch_size)), chosen, seed)
-            )
-            findings += check_results(measured, state.tally.counts, expected)
-            journal.count_time(state)
-            settings = {"batch_size": state.batch_size, "device": str(judge.device), "ranks": ranks.count}
+            clean, results, findings = measurement.scored(state, expected)
             provenance = Provenance(
                 model=subject,
                 data=data_info(audited, fingerprint if audited is images else audited.fingerprint, matches),
-                settings=Settings.model_validate(options | settings),
+                settings=Settings(**options, batch_size=state.batch_size, device=str(judge.device), ranks=ranks.count),
                 engine=engine_info(state),
                 versions=software_versions(),
                 created=datetime.now(UTC),
                 seconds=state.seconds,
             )
-            report = Report(images=len(audited), findings=findings, provenance=provenance, **measured._asdict())
-            if run:
-                write_report(report, folder)
-            return report
+            return Report(images=len(audited), findings=findings, clean=clean, attacks=results, provenance=provenance)
 
-        state = ranks.from_leader(begin)
-        audited = measurement.run(state, target, progress)
         report = ranks.from_leader(conclude)
+        if run and ranks.leads:
+            write_report(report, folder)
     journal.discard()
     return report
 

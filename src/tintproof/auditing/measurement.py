@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from tintproof.attacks import Search
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.auditing.engine import CALIBRATION_IMAGES, EngineChoice, Tuning, tune
+from tintproof.auditing.engine import CALIBRATION_IMAGES, EngineChoice, tune
 from tintproof.auditing.examiner import Examiner
 from tintproof.auditing.journal import Journal, State
 from tintproof.auditing.judge import Judge
@@ -20,9 +20,10 @@ from tintproof.auditing.plan import Plan
 from tintproof.auditing.results import attack_result
 from tintproof.auditing.schedule import stages
 from tintproof.auditing.stopping import PrecisionTarget
+from tintproof.auditing.validity import PROBE_IMAGES, check_model, check_results
 from tintproof.color.pixels import to_float
 from tintproof.data.imageset import ImageSet
-from tintproof.report.record import AttackResult, CleanResult
+from tintproof.report.record import AttackResult, CleanResult, Finding
 from tintproof.report.rows import CLEAN, RowReader
 from tintproof.report.scoring import score_clean
 from tintproof.runtime.progress import Progress
@@ -33,6 +34,7 @@ from tintproof.runtime.ranks import Ranks
 class Measured(NamedTuple):
     clean: CleanResult
     attacks: dict[str, AttackResult]
+    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Measurement:
     ranks: Ranks
     journal: Journal
     rows_path: Path
+    progress: Progress
 
     @cached_property
     def passes(self) -> dict[str, int]:
@@ -55,13 +58,18 @@ class Measurement:
             for key, plan in self.plans.items()
         }
 
-    def tuned(self, engine: EngineChoice, batch_size: int) -> Tuning:
+    def start(self, identity: dict[str, Any], resume: bool, engine: EngineChoice, batch_size: int) -> State:
+        """`identity` is all that decides the result, which an audit that resumes must share."""
+        if resume and (earlier := self.journal.earlier(identity)):
+            self.progress.note("Resuming the interrupted audit.")
+            return earlier
         total = len(self.images) + sum(plan.images * self.passes[key] for key, plan in self.plans.items())
-        return tune(
-            self.judge.model, self.judge.build_engine, self._calibration(batch_size), total // self.ranks.count, engine
-        )
+        samples = self._calibration(batch_size)
+        tuning = tune(self.judge.model, self.judge.build_engine, samples, total // self.ranks.count, engine)
+        self.journal.discard()
+        return State(settings=identity, batch_size=batch_size, tuning=tuning)
 
-    def run(self, state: State, target: PrecisionTarget | None, progress: Progress) -> ImageSet:
+    def run(self, state: State, target: PrecisionTarget | None) -> ImageSet:
         """Return the images that were audited."""
         self.judge.engine = self.judge.build_engine(state.tuning.engine, state.tuning.close_margin)
         sampled = [plan.images for plan in self.plans.values() if plan.attack.sample_size]
@@ -74,18 +82,23 @@ class Measurement:
         order = self.images.sample_order(self.seed)
         schedule = stages(order, work, looks, state.batch_size, state.tuning.seconds_per_image)
         examiner = Examiner(
-            self.judge, self.plans, dict(self._fitted(state.batch_size)), self.titles, self.seed, progress
+            self.judge, self.plans, dict(self._fitted(state.batch_size)), self.titles, self.seed, self.progress
         )
-        loop = Loop(self.images, self.stream, examiner, self.ranks, self.journal, state, progress)
+        loop = Loop(self.images, self.stream, examiner, self.ranks, self.journal, state, self.progress)
         return self.images.sample(loop.run(schedule, is_enough), self.seed)
 
-    def scored(self, state: State) -> Measured:
+    def scored(self, state: State, expected_accuracy: float | None) -> Measured:
         rows = self._rows(state)
         results = {
             key: attack_result(key, plan, self.passes[key], rows, state.tally, self.titles)
             for key, plan in self.plans.items()
         }
-        return Measured(score_clean(rows.outcomes(), self.titles), results)
+        clean = score_clean(rows.outcomes(), self.titles)
+        probe = list(self.stream(self.images.sample(PROBE_IMAGES, self.seed), state.batch_size))
+        findings = list(check_model(self.judge, probe, [plan.attack for plan in self.plans.values()], self.seed))
+        findings += check_results(clean, results.values(), state.tally.counts, expected_accuracy)
+        self.journal.count_time(state)
+        return Measured(clean, results, findings)
 
     def _calibration(self, batch_size: int) -> Iterator[Tensor]:
         """Attacked images without end. They are harder on bfloat16 than clean ones, and have more close calls."""

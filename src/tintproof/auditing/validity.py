@@ -1,18 +1,17 @@
 """Checks on the audit itself. A wrong label order or preprocessing step looks just like a color weakness."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from tintproof.attacks import Attack, Search
 from tintproof.attacks.color_searches import MixSearch
 from tintproof.auditing.judge import Judge
-from tintproof.auditing.measurement import Measured
 from tintproof.batch import Batch
 from tintproof.color.pixels import to_float
 from tintproof.report.figures import count, percent, span
-from tintproof.report.record import Finding
+from tintproof.report.record import AttackResult, CleanResult, Finding
 from tintproof.runtime.randomness import Draws
 
 PROBE_IMAGES = 32
@@ -23,7 +22,7 @@ _EXPECTATION_SLACK = 0.005
 _SUSPICIOUS_BREAKS = 3
 
 
-def check_model(judge: Judge, probe: list[Batch], attacks: Mapping[str, Attack], seed: int) -> Iterator[Finding]:
+def check_model(judge: Judge, probe: list[Batch], attacks: Sequence[Attack], seed: int) -> Iterator[Finding]:
     """What a few images show about the model."""
     with torch.no_grad():
         first, second = (judge.logits(to_float(probe[0].pixels)) for _ in range(2))
@@ -34,7 +33,7 @@ def check_model(judge: Judge, probe: list[Batch], attacks: Mapping[str, Attack],
             message="The model gave different outputs for the same images, so some flips are not from color.",
             remedy="Turn off what is random in evaluation mode, such as dropout called with training=True.",
         )
-    if not any(isinstance(attack, Search) for attack in attacks.values()):
+    if not any(isinstance(attack, Search) for attack in attacks):
         return
     if judge.gradient_size == 0:
         yield Finding(
@@ -43,7 +42,7 @@ def check_model(judge: Judge, probe: list[Batch], attacks: Mapping[str, Attack],
             message="The model's gradients are all zero, so searches used queries alone.",
             remedy="For stronger searches, audit a version without rounding, argmax or saturated outputs.",
         )
-    elif judge.gradient_size and _rely_on_gradients(attacks.values()) and _queries_win(judge, probe, seed):
+    elif judge.gradient_size and _rely_on_gradients(attacks) and _queries_win(judge, probe, seed):
         yield Finding(
             code="misleading-gradients",
             serious=False,
@@ -52,8 +51,10 @@ def check_model(judge: Judge, probe: list[Batch], attacks: Mapping[str, Attack],
         )
 
 
-def check_results(measured: Measured, counts: Counter[str], expected: float | None) -> Iterator[Finding]:
-    clean, setup = measured.clean, "Check the weights, the preprocessing and the order of the class names."
+def check_results(
+    clean: CleanResult, attacks: Iterable[AttackResult], counts: Counter[str], expected: float | None
+) -> Iterator[Finding]:
+    setup = "Check the weights, the preprocessing and the order of the class names."
     if unanswered := counts["unanswered"]:
         yield Finding(
             code="nan-outputs",
@@ -68,7 +69,7 @@ def check_results(measured: Measured, counts: Counter[str], expected: float | No
         if expected is not None and not low - _EXPECTATION_SLACK <= expected <= high + _EXPECTATION_SLACK:
             message = f"{measurement}, and you expected {percent(expected)}."
             yield Finding(code="unexpected-accuracy", serious=True, message=message, remedy=setup)
-    for result in measured.attacks.values():
+    for result in attacks:
         if result.name == "bgr" and result.drop_ci95 and result.drop_ci95[1] < 0:
             yield Finding(
                 code="better-in-bgr",

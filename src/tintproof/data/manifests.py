@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -49,7 +50,7 @@ def open_manifest(path: Path, labeled: bool, label_column: str | None) -> Source
 
     # Ids are relative to a folder that holds every image, so none can lead out of another folder.
     folder = os.path.abspath(path.parent)  # noqa: PTH100  # Unlike resolve, it keeps the names of links.
-    files = {row.line: os.path.normpath(Path(folder, row.at(path_at).replace("\\", "/"))) for row in rows}
+    files = {row.line: _file(folder, row.at(path_at)) for row in rows}
     holders = {os.path.dirname(file) for file in files.values()}  # noqa: PTH120
     root = Path(folder if os.path.commonpath([folder, *holders]) == folder else os.path.commonpath(holders))
     classes = sorted({_label(row.at(label_at)) for row in rows} - {""})
@@ -128,6 +129,13 @@ def _label_column(
     problem = f"has no labels under '{wanted}'" if wanted else "has several columns that could be the label"
     remedy = f"Pass --label-column with one of {some(titles.values(), 8)}" if header else "Add a header: path,label"
     raise InputError(f"{path} {problem}. {remedy}, or pass --no-labels.")
+
+
+def _file(folder: str, typed: str) -> str:
+    """macOS and other systems compose accents differently, and a list may have come from either."""
+    path = os.path.normpath(Path(folder, typed.replace("\\", "/")))
+    spellings = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+    return next(filter(os.path.exists, spellings), path)
 
 
 def _plain(header: str) -> str:
