@@ -67,6 +67,7 @@ def test_the_demo_shows_before_and_after(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tintproof.cli.demo.TRIALS", 2)
     output = cli("demo", "--out", tmp_path)
     assert "4 images without labels" in output
+    assert "resnet18.a1_in1k as published" in output.splitlines()
     assert all((tmp_path / "audits" / page).exists() for page in ("before/report.html", "compare.html"))
 
 

@@ -40,6 +40,11 @@ def say(text: str, style: str = "", stderr: bool = False) -> None:
     Console(stderr=stderr, quiet=not (stderr or is_leader())).print(plain(text, style), soft_wrap=True)
 
 
+def heading(text: str) -> None:
+    say("")
+    say(text, "bold")
+
+
 def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
     @functools.wraps(command)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:

@@ -7,7 +7,7 @@ from typer import Option
 
 import tintproof
 from tintproof.cli import options as o
-from tintproof.cli.console import TerminalProgress, say, show
+from tintproof.cli.console import TerminalProgress, heading, say, show
 
 MODEL = "resnet18.a1_in1k"
 PHOTOS = Path(__file__).parent.parent / "assets" / "photos"
@@ -31,11 +31,12 @@ def demo(
             MODEL, out=out, eval_data=PHOTOS, trials=TRIALS, device=device, overwrite=overwrite, progress=progress
         )
     before = out / AUDITS / "before"
-    say(f"\n{MODEL} as published", "bold")
+    heading(f"{MODEL} as published")
     show(report_view(tintproof.load_report(before)))
     if result.comparison:
-        say("\nThe same model behind tintproof's shield", "bold")
+        heading("The same model behind tintproof's shield")
         show(comparison_view(result.comparison))
-    say(f"\nReport: {before / PAGE}")
+    heading("Four photos show what a report holds. A verdict takes a few hundred.")
+    say(f"Report: {before / PAGE}")
     say(f"Before and after: {result.page}")
     say("Now try yours: tintproof audit MODEL DATA --out RUN")

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import tintproof
 from tintproof.cli import options as o
-from tintproof.cli.console import TerminalProgress, is_leader, say, show
+from tintproof.cli.console import TerminalProgress, heading, is_leader, say, show
 from tintproof.cli.gating import enforce
 from tintproof.cli.groups import AttackOptions, DataOptions, GateOptions, LabelOptions, ModelOptions, RunningOptions
 from tintproof.errors import typed
@@ -135,5 +135,5 @@ def attacks() -> None:
         if settings := ",".join(f"{key}={typed(value)}" for key, value in attack().settings.items()):
             say(f"    {name}:{settings}", "dim")
     for suite, names in SUITES.items():
-        say(f"\n--suite {suite}", "bold")
+        heading(f"--suite {suite}")
         show(", ".join(names))

@@ -42,7 +42,7 @@ Interpolation = Annotated[str | None, option("Model", "bilinear (the default), b
 InputRange = Annotated[int | None, option("Model", "What white is before the mean: 1 or 255.", metavar="N")]
 Channels = Annotated[str | None, option("Model", "The order that the model takes: rgb or bgr.", metavar="ORDER")]
 Outputs = Annotated[str | None, option("Model", "logits or probabilities, if told apart wrongly.", metavar="KIND")]
-Config = Annotated[Path | None, option("Model", "A TOML file with the options above.", metavar="FILE")]
+Config = Annotated[Path | None, option("Model", "A TOML file of preprocessing, classes and outputs.", metavar="FILE")]
 
 Data = Annotated[
     str,

@@ -13,7 +13,7 @@ from tintproof.errors import InputError, reason, require_extra
 from tintproof.models.callables import CallableNetwork
 from tintproof.models.classifier import Classifier
 from tintproof.models.loading import Model, load_model
-from tintproof.models.onnx_models import METADATA_KEY, OnnxNetwork
+from tintproof.models.onnx_models import FORMAT_VERSION, METADATA_KEY, OnnxNetwork
 from tintproof.runtime.files import PathLike, atomic_file, require_free
 
 _TOLERANCE = 1e-3
@@ -45,7 +45,7 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
         proto, outputs = _trace(classifier, classifier, "logits", None, None), "logits"
     # What is left of the preprocessing is the resize. With it, audit needs no options to read the file.
     plain = {"mean": 0, "std": 1, "input_range": 1, "channels": "rgb"}
-    usage: dict[str, Any] = {"format_version": 1, "classes": classifier.classes, "outputs": outputs}
+    usage: dict[str, Any] = {"format_version": FORMAT_VERSION, "classes": classifier.classes, "outputs": outputs}
     usage["preprocessing"] = classifier.preprocessing.model_dump(mode="json") | plain
     others = {entry.key: entry.value for entry in proto.metadata_props}
     del proto.metadata_props[:]

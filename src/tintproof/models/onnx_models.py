@@ -13,7 +13,7 @@ from tintproof.errors import InputError, reason, require_extra, some
 from tintproof.models.found import Found
 
 # The key under which an exported file says how to use it.
-METADATA_KEY = "tintproof"
+METADATA_KEY, FORMAT_VERSION = "tintproof", 1
 
 _INPUT_TYPES = {
     "tensor(float)": torch.float32,
@@ -91,7 +91,8 @@ def read_onnx(path: Path) -> Found:
         raise InputError(f"{path} is not a usable ONNX model ({reason(error)}). Export it again.") from error
 
     if ours := network.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY):
-        stored = json.loads(ours)
+        if (stored := json.loads(ours))["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was exported by a newer tintproof. Upgrade to open it.")
         return Found(network, stored["preprocessing"], stored["classes"], stored["outputs"])
     carried: dict[str, Any] = {"size": network.size} if all(network.size) else {}
     if network.input_type == torch.uint8:
