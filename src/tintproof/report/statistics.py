@@ -16,6 +16,9 @@ Values = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
 _TAIL = 0.025
+# A few matrices are far worse than the rest, and a sample that lacks them also looks steady. Student's t misses
+# that by a term in 1/n. This is a little more than an exponential distribution needs.
+_SKEW_ALLOWANCE = 7
 
 
 class Estimate(NamedTuple):
@@ -114,8 +117,9 @@ def _effective_size(values: Values, share: float, design: Design) -> float:
     if design.matrices and design.matrices.count == 1:
         inverse += 1  # One matrix says nothing about how matrices differ.
     elif design.matrices and binomial:
-        student = (stdtrit(design.matrices.count - 1, _TAIL) / ndtri(_TAIL)) ** 2
-        inverse += student * design.matrix_variance(values) / binomial
+        matrices = design.matrices.count
+        widening = stdtrit(matrices - 1, _TAIL) / ndtri(_TAIL) * (1 + _SKEW_ALLOWANCE / matrices)
+        inverse += widening**2 * design.matrix_variance(values) / binomial
     return max(1.0, 1 / inverse)
 
 
