@@ -31,11 +31,14 @@ def audited(bench: Bench, part: str, case: str, rows: range, attacks: list[str])
 
 
 def suite(bench: Bench, cases: list[str]) -> None:
-    """On the first 500 rows, and 200 more for universal-mix to learn on."""
+    """On the first 700 rows, so that universal-mix has 200 to learn on beside the 500 that searches sample."""
     runs = [audited(bench, "suite", case, range(700), [_on_500(name) for name in FULL]) for case in cases]
     reports = list(map(tintproof.load_report, runs))
+    rows = {"clean": [report.clean for report in reports], **_by_attack(reports)}
+    runs = [audited(bench, "worst", case, range(500), ["ccp-worst"]) for case in cases]
+    rows["ccp-worst, first 500 rows"] = [tintproof.load_report(run).attacks["ccp-worst"] for run in runs]
     print("| Attack | Images |", " | ".join(cases), "|\n" + "|---" * (2 + len(cases)) + "|")
-    for name, results in {"clean": [report.clean for report in reports], **_by_attack(reports)}.items():
+    for name, results in rows.items():
         cells = (f"{points(result.accuracy)} ({span(result.ci95)})" for result in results)
         print(f"| {name} | {results[0].images} |", " | ".join(cells), "|")
 

@@ -75,11 +75,11 @@ class Bench:
             minutes.write_text(f"{(time.monotonic() - started) / 60:.1f}")
         return self.work / name
 
-    def hardened(self, name: str, **options: object) -> Classifier:
+    def hardened(self, name: str, start: Classifier | None = None, **options: object) -> Classifier:
         # The audit that harden ends with is kept tiny, so that the time is the training's.
         options |= {"eval_data": self.test_rows(development=True), "eval_limit": 16, "attacks": "bgr"}
         data, progress = self.data / "cifar10", self.progress
-        make = lambda out: tintproof.harden(self.resnet56, data, out=out, progress=progress, **options)  # noqa: E731
+        make = lambda out: tintproof.harden(start or self.resnet56, data, out=out, progress=progress, **options)  # noqa: E731
         return tintproof.load_model(self.made(name, make))
 
     def trained(self) -> Classifier:
@@ -124,6 +124,12 @@ CASES: dict[str, tuple[str | None, Callable[[Bench], Classifier | str]]] = {
     "shield": ("original", lambda bench: bench.hardened("shield", method="shield")),
     "finetune": ("original", lambda bench: bench.hardened("finetune", method="finetune")),
     "both": ("original", lambda bench: bench.hardened("both", method="both")),
+    "both-then-worst": (
+        "original",
+        lambda bench: bench.hardened(
+            "both-then-worst", CASES["both"][1](bench), method="finetune", augment="ccp-worst:draws=4", epochs=1
+        ),
+    ),
     "scratch": (None, Bench.trained),
     "photos": (None, lambda bench: "resnet18.a1_in1k"),
     "photos-shield": ("photos", lambda bench: bench.behind_shipped_shield("photos-shield", "resnet18.a1_in1k")),
