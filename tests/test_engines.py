@@ -91,3 +91,21 @@ def test_batches_shrink_when_memory_runs_out(colors, tmp_path):
     assert results[0][0] == results[1][0]
     assert torch.allclose(results[0][1], results[1][1])
     assert not torch.equal(results[0][1], torch.ones(3))
+
+
+class Reusing(nn.Module):
+    """Needs its shortcut again after the sum."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(3))
+
+    def forward(self, images):
+        shortcut = self.convs[0](images)
+        return (self.convs[2](self.convs[1](shortcut)) + shortcut).relu() * shortcut
+
+
+@torch.no_grad()
+def test_a_shortcut_that_is_needed_again_is_not_overwritten():
+    network = Reusing().eval()
+    assert torch.allclose(fused(network, IMAGES[:2], torch.float32)(IMAGES[:9]), network(IMAGES[:9]), atol=1e-5)

@@ -177,3 +177,23 @@ def test_a_float_onnx_file_is_never_assumed_to_be_imagenets(tmp_path):
 def test_a_module_in_training_mode_is_audited_in_evaluation_mode(colors):
     model = load_model(nn.Sequential(nn.Dropout2d(0.9), ChannelMeans()).train(), preprocessing=PLAIN, classes=COLORS)
     assert (accuracy(model, colors), model.network.training) == (1, True)
+
+
+def test_a_real_keras_export(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    import keras
+
+    layers = [keras.layers.Rescaling(1 / 255), keras.layers.Conv2D(4, 3), keras.layers.GlobalAveragePooling2D()]
+    network = keras.Sequential([keras.Input((20, 28, 3)), *layers, keras.layers.Dense(3, activation="softmax")])
+    pictures = [picture.resize((28, 20)) for picture in PICTURES]
+    expected = network.predict(np.stack(pictures).astype(np.float32), verbose=0)
+    network.export(str(tmp_path / "m.onnx"), format="onnx")
+    model = load_model(tmp_path / "m.onnx", preprocessing={"input_range": 255, "mean": 0, "std": 1})
+    assert model(torch.stack([model.prepare(each) for each in pictures])).softmax(1).numpy() == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def test_the_resnet56_keeps_its_published_accuracy_in_onnx(real_data, tmp_path):
+    file = export(load_model("cifar_resnet56", real_data / "weights/resnet56-4bfd9763.th"), tmp_path / "m.onnx")
+    assert audit(file, real_data / "cifar10", attacks="hue:images=1").clean.accuracy == pytest.approx(0.9339, abs=3e-4)

@@ -109,5 +109,6 @@ class TerminalProgress(Progress):
         self._bar.advance(self._task, steps)
         if self._bar.disable and time.monotonic() - self._logged_at > _SECONDS_BETWEEN_LOG_LINES:
             (task,) = self._bar.tasks
-            self.note(f"{task.description}: {task.percentage:.0f}%, {timedelta(seconds=task.time_remaining or 0)} left")
+            left = "" if task.time_remaining is None else f", {timedelta(seconds=task.time_remaining)} left"
+            self.note(f"{task.description}: {task.percentage:.0f}%{left}")
             self._logged_at = time.monotonic()

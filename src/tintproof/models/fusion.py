@@ -28,6 +28,7 @@ def fused(network: nn.Module, example: Tensor, dtype: torch.dtype) -> nn.Module:
         ShapeProp(graph).propagate(example)
         for node in _convolutions(graph):
             _merge(graph, node, dtype)
+        _reuse_shortcuts(graph)
     graph.delete_all_unused_submodules()
     graph.recompile()
     return graph.eval()
@@ -59,7 +60,7 @@ class _MergedConv(nn.Module):
     def __init__(self, conv: nn.Conv2d, shape: torch.Size, relu: bool, dtype: torch.dtype) -> None:
         super().__init__()
         self.geometry = list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups
-        self.relu, self.dtype = relu, dtype
+        self.relu, self.dtype, self.onto_shortcut = relu, dtype, False
         self.filters = torch.ops.mkldnn._reorder_convolution_weight(conv.weight.to(dtype), *self.geometry, list(shape))
         self.bias = None if conv.bias is None else conv.bias.to(dtype)
 
@@ -68,7 +69,10 @@ class _MergedConv(nn.Module):
         if shortcut is None:
             return convolve(features, self.filters, self.bias, *self.geometry, "relu" if self.relu else "none", [], "")
         after: Any = "add", None, "relu" if self.relu else None, [], None
-        return convolve.binary(features, self._fitting(shortcut), self.filters, self.bias, *self.geometry, *after)
+        rest = self.filters, self.bias, *self.geometry, *after
+        if self.onto_shortcut:
+            return torch.ops.mkldnn._convolution_pointwise_.binary(self._fitting(shortcut), features, *rest)
+        return convolve.binary(features, self._fitting(shortcut), *rest)
 
     def _fitting(self, features: Tensor) -> Tensor:
         return features.to(self.dtype).contiguous(memory_format=torch.channels_last)
@@ -94,6 +98,16 @@ def _merge(graph: fx.GraphModule, node: fx.Node, dtype: torch.dtype) -> None:
     if relu := _only_user(graph, chain[-1], _RELUS):
         chain.append(relu)
     _replace(graph, chain, _MergedConv(conv, _shape(inputs[0]), bool(relu), dtype), inputs)
+
+
+def _reuse_shortcuts(graph: fx.GraphModule) -> None:
+    """Adding onto a shortcut's own memory is faster. That is safe if only earlier convolutions have touched it."""
+    for node in graph.graph.nodes:
+        if _operation(graph, node) is _MergedConv and len(node.all_input_nodes) == 2:
+            shortcut = node.all_input_nodes[1]
+            others = [shortcut, *(user for user in shortcut.users if user is not node)]
+            safe = all(other < node and _operation(graph, other) is _MergedConv for other in others)
+            cast(Any, graph.get_submodule(node.target)).onto_shortcut = safe
 
 
 def _replace(graph: fx.GraphModule, chain: list[fx.Node], module: nn.Module, inputs: list[fx.Node]) -> None:

@@ -73,7 +73,8 @@ class Rows:
             "delta_e": None if distances is None else pa.array(distances, mask=np.isnan(distances)),
         }
         filled = [[None] * count if values is None else values for values in columns.values()]
-        self._batches.append(pa.record_batch(filled, schema=SCHEMA))
+        # Copied into Arrow's own memory. Small pieces left in torch's heap would pin the large ones between them.
+        self._batches.append(pa.record_batch(filled, schema=SCHEMA).take(pa.array(range(count))))
 
     def table(self) -> pa.Table:
         return pa.Table.from_batches(self._batches, SCHEMA)
