@@ -55,7 +55,7 @@ if __name__ == "__main__":
     loop.SECONDS_BETWEEN_SAVES = training_loop.SECONDS_BETWEEN_CHECKPOINTS = 0
     job, data, out = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     if job == "die-auditing":
-        audit(data, out / "audit", progress=Dying(200))
+        audit(data, out / "audit", progress=Dying(0))  # The first stage has no unit for it, and is saved.
     elif job == "die-training":
         train(data, out / "trained", progress=Dying(4))
     else:
