@@ -102,7 +102,7 @@ def _compared(pair: Pair, control: Pair | None) -> Iterator[list[Cell]]:
 
 
 def _measured(result: AttackResult, defended: bool, undefended: AttackResult | None) -> list[Cell]:
-    accuracy = result.accuracy or 0
+    accuracy = result.accuracy or 0.0
     reference = accuracy + (result.drop or 0) if not defended else undefended.accuracy if undefended else None
     figures = _percent(accuracy, *result.ci95 or (), result.spread.deviation if result.spread else None)
     return [*figures, result.images, relative_change(reference or 0, accuracy)]
