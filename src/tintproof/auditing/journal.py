@@ -17,6 +17,7 @@ from tintproof.report.rows import join_rows, write_rows
 from tintproof.report.run_folder import RUN_FOLDER
 from tintproof.runtime.files import atomic_file
 from tintproof.runtime.reading import read_json
+from tintproof.runtime.versions import require_known_format
 
 FORMAT_VERSION = 1
 FOLDER, STATE = ".progress", "state.json"
@@ -53,8 +54,8 @@ class Journal:
         """The state that an interrupted audit left, which must have had these settings."""
         if not (path := self._folder / STATE).exists():
             return None
-        if (stored := read_json(path)).get("format_version", 0) > FORMAT_VERSION:
-            raise InputError(f"{path} is from a newer tintproof. Upgrade, or start over with --overwrite alone.")
+        stored = read_json(path)
+        require_known_format(path, stored.get("format_version"), FORMAT_VERSION)
         try:
             state = State.model_validate(stored)
         except ValidationError as error:

@@ -145,7 +145,8 @@ def _files_in(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
     if path.is_file():
         return [path] if path.name.endswith(suffixes) else []
     for depth in range(3):
-        if files := [file for file in path.glob("[!.]*/" * depth + "[!.]*") if file.name.endswith(suffixes)]:
+        # With the suffix in the pattern, a million images beside them cost only a look at their names.
+        if files := [file for suffix in suffixes for file in path.glob("[!.]*/" * depth + f"[!.]*{suffix}")]:
             return sorted(files)
     return []
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from tintproof.errors import InputError, differences, reason
 from tintproof.runtime.files import atomic_file
 from tintproof.runtime.ranks import Ranks
+from tintproof.runtime.versions import require_known_format
 
 FORMAT_VERSION = 1
 FOLDER = ".checkpoints"
@@ -70,11 +71,10 @@ class Checkpoints:
             state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
             raise InputError(f"{path} is damaged ({reason(error)}). Pass --overwrite to start over.") from error
-        if state["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} is from a newer tintproof. Upgrade, or pass --overwrite to start over.")
+        require_known_format(path, state["format_version"], FORMAT_VERSION)
         if changes := differences(state["settings"], self._settings):
             raise InputError(
                 f"{self._folder.parent} holds unfinished training with other settings ({changes}). "
-                "Repeat the earlier command to resume it, or pass --overwrite to start over."
+                f"Repeat the earlier command to resume it. To start over, pass --overwrite or delete its {FOLDER}."
             )
         return state

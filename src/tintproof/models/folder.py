@@ -24,6 +24,7 @@ from tintproof.models.transformers_models import (
 )
 from tintproof.runtime.files import FolderFormat
 from tintproof.runtime.reading import read_json
+from tintproof.runtime.versions import require_known_format
 
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, WEIGHTS, ONNX = "tintproof.json", "config.json", "model.safetensors", "model.onnx"
@@ -98,8 +99,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not (folder / MANIFEST).exists():
         return None
     stored = read_json(folder / MANIFEST)
-    if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
-        raise InputError(f"{folder} has model format {version}, from a newer tintproof. Upgrade to open it.")
+    require_known_format(folder, stored.get("format_version"), FORMAT_VERSION)
     try:
         return Manifest.model_validate(stored)
     except ValidationError as error:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tintproof.errors import InputError, reason, require_extra, some
 from tintproof.models.found import Found
+from tintproof.runtime.versions import require_known_format
 
 # The key under which an exported file says how to use it.
 METADATA_KEY, FORMAT_VERSION = "tintproof", 1
@@ -91,8 +92,8 @@ def read_onnx(path: Path) -> Found:
         raise InputError(f"{path} is not a usable ONNX model ({reason(error)}). Export it again.") from error
 
     if ours := network.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY):
-        if (stored := json.loads(ours))["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was exported by a newer tintproof. Upgrade to open it.")
+        stored = json.loads(ours)
+        require_known_format(path, stored["format_version"], FORMAT_VERSION)
         return Found(network, stored["preprocessing"], stored["classes"], stored["outputs"])
     carried: dict[str, Any] = {"size": network.size} if all(network.size) else {}
     if network.input_type == torch.uint8:

@@ -9,6 +9,7 @@ from tintproof.report.page import report_page
 from tintproof.report.record import SCHEMA_VERSION, Report
 from tintproof.runtime.files import FolderFormat, PathLike
 from tintproof.runtime.reading import read_json
+from tintproof.runtime.versions import require_known_format
 
 REPORT, ROWS, PAGE, COMPARISON_PAGE = "report.json", "rows.parquet", "report.html", "compare.html"
 GATE_SUMMARY = "gate.md"
@@ -31,8 +32,7 @@ def load_report(run: PathLike) -> Report:
     if not path.is_file():
         raise InputError(f"{run} is not a finished run: it has no {REPORT}. Give a folder that audit wrote.")
     stored = read_json(path)
-    if isinstance(version := stored.get("schema_version"), int) and version > SCHEMA_VERSION:
-        raise InputError(f"{path} has report format {version}, from a newer tintproof. Upgrade to open it.")
+    require_known_format(path, stored.get("schema_version"), SCHEMA_VERSION)
     try:
         return Report.model_validate(stored)
     except ValidationError as error:
