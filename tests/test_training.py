@@ -9,12 +9,14 @@ import torch
 from toys import COLORS, write_color_folders
 
 import tintproof
-from tintproof import Batch, InputError, audit, train
+from tintproof import Batch, InputError, audit, load_model, train
 from tintproof.attacks.ccp import CCPVariable
 from tintproof.defense import loop
 from tintproof.defense.augment import move, recolor
 from tintproof.defense.optimizers import orthogonalize
 from tintproof.defense.recipe import resolve_recipe
+from tintproof.models.folder import read_shield
+from tintproof.models.shield import SHIPPED_SHIELD
 
 SMALL = {"epochs": 2, "batch_size": 10, "preprocessing": {"size": 16}, "device": "cpu"}
 
@@ -166,3 +168,26 @@ def test_recipe_files(tmp_path):
     path.write_text("epoch = 7")
     with pytest.raises(InputError, match=r"recipe\.toml is not valid: epoch"):
         resolve_recipe("shield", path)
+
+
+def test_a_recipe_can_train_a_shield_along_and_its_control_has_none(colors, tmp_path):
+    options = {"recipe": {"epochs": 2, "shield_rate": 1e-3}, "preprocessing": {"size": 8}}
+    assert train("cifar_resnet20", colors, tmp_path / "control", defense="none", **options).shield is None
+    train("cifar_resnet20", colors, tmp_path / "defended", **options)
+    shield, shipped = load_model(tmp_path / "defended").shield, read_shield(SHIPPED_SHIELD)
+    # Adam moves a weight by about its rate in a step, and the network's rate is a hundred times this one.
+    assert 5e-4 < (shield.outputs.weight - shipped.outputs.weight).abs().max() < 5e-3
+    assert torch.equal(shield.summary[1].running_mean, shipped.summary[1].running_mean)
+
+
+def test_frozen_weights_stay_as_they_were(colors, tmp_path):
+    def weights(name, **recipe):
+        options = {"recipe": {"freeze": ["layer1.*"], **recipe}, "preprocessing": {"size": 8}}
+        return train("cifar_resnet20", colors, tmp_path / name, **options).network.state_dict()
+
+    short, long = weights("short", epochs=1), weights("long", epochs=2)
+    assert torch.equal(short["layer1.0.conv1.weight"], long["layer1.0.conv1.weight"])
+    assert not torch.equal(short["layer2.0.conv1.weight"], long["layer2.0.conv1.weight"])
+    for patterns, message in ((["layer9.*"], "fits no weights.*'conv1.weight'"), (["*"], "no weights to train")):
+        with pytest.raises(InputError, match=message):
+            weights("refused", freeze=patterns)

@@ -1,9 +1,10 @@
 """Training a classifier's network, from scratch or from its present weights."""
 
+import fnmatch
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tintproof.attacks import Attack
@@ -12,7 +13,9 @@ from tintproof.color.pixels import to_float
 from tintproof.data.pixel_cache import PixelCache
 from tintproof.defense.augment import Opponent, move, recolor, shrink
 from tintproof.defense.loop import Step, Trainer
+from tintproof.defense.optimizers import SHIELD
 from tintproof.defense.recipe import Recipe
+from tintproof.errors import InputError, some
 from tintproof.models.classifier import Classifier
 from tintproof.runtime.devices import has_native_bfloat16
 
@@ -27,14 +30,10 @@ def fit_network(
     attacks: Sequence[Attack],
     teacher: Classifier | None = None,
 ) -> None:
-    """Train on recolored images. A shield stays as it is, so the network learns to live with its errors.
+    """Train on recolored images. Without a `shield_rate`, a shield stays as it is and the network learns its errors.
 
     The teacher sees each image before recoloring: its answers are what the model should keep giving.
     """
-    if model.shield is not None:
-        model.shield.requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in model.network.parameters()):
-        model.network.requires_grad_(True)  # Frozen whole, for serving. A partly frozen network stays so.
     distilled = recipe.distillation if teacher else 0.0
     bfloat16 = recipe.bfloat16 and has_native_bfloat16(trainer.device)
 
@@ -61,7 +60,26 @@ def fit_network(
             loss += distilled * _divergence(logits, wanted)
         return loss
 
-    trainer.fit("network", model.network, loss_at, images, recipe)
+    trainer.fit("network", _trainable(model, recipe), loss_at, images, recipe)
+
+
+def _trainable(model: Classifier, recipe: Recipe) -> nn.Module:
+    weights = dict(model.network.named_parameters())
+    if not any(weight.requires_grad for weight in weights.values()):
+        model.network.requires_grad_(True)  # Frozen whole, for serving. A partly frozen network stays so.
+    for pattern in recipe.freeze:
+        if not (names := fnmatch.filter(weights, pattern)):
+            raise InputError(f"freeze has '{pattern}', which fits no weights. Their names are like {some(weights)}.")
+        for name in names:
+            weights[name].requires_grad_(False)
+    if not any(weight.requires_grad for weight in weights.values()):
+        raise InputError("freeze leaves no weights to train. Narrow its patterns.")
+    if model.shield is not None:
+        model.shield.requires_grad_(bool(recipe.shield_rate))
+    if model.shield is None or not recipe.shield_rate:
+        return model.network
+    # Its weights alone, so that it stays in evaluation mode and keeps the statistics of all kinds of shifts.
+    return nn.ModuleDict({"network": model.network, SHIELD: nn.ParameterList(model.shield.parameters())})
 
 
 def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:

@@ -98,6 +98,8 @@ def harden(
     suite = suite or (None if attacks else "quick")
     resolve_attacks(attacks, suite, scale, bias)  # Fail now and not after training.
     recipes = _recipes(method, recipe, epochs=epochs, batch_size=batch_size, scale=scale, bias=bias)
+    if method == "finetune" and recipes["network"].shield_rate and original.shield is None:
+        raise InputError(f"The recipe has a shield_rate, but {original.name} has no shield. Use --method both.")
     recolorings = training_attacks(augment or "ccp-variable", recipes.get("network") or recipes["shield"])
     rules = LabelRules(label_map or {}, label_order)
 
@@ -186,6 +188,8 @@ def _recipes(method: Method, given: RecipeChoice | None, **options: float | None
     own = resolve_recipe("shield" if method == "shield" else "finetune", given, **options)
     if own.pretrained or own.preprocessing:
         raise InputError("harden keeps the model's weights and preprocessing. Take those out of the recipe.")
+    if method == "shield" and (own.freeze or own.shield_rate):
+        raise InputError("freeze and shield_rate are for a fine-tune. Take them out, or use --method both.")
     if method == "shield":
         return {"shield": own}
     return {"shield": resolve_recipe("shield"), "network": own} if method == "both" else {"network": own}

@@ -9,10 +9,16 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from tintproof.defense.recipe import Recipe
 
+SHIELD = "shield"
+
 
 def build_optimizers(module: nn.Module, recipe: Recipe) -> list[Optimizer]:
-    """Each parameter group keeps its peak rate under `peak_lr`, for the schedule to scale."""
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    """Each parameter group keeps its peak rate under `peak_lr`, for the schedule to scale.
+
+    With a `shield_rate`, the module's child named SHIELD trains at that.
+    """
+    shield = dict.fromkeys(module.get_submodule(SHIELD).parameters()) if recipe.shield_rate else {}
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad and parameter not in shield]
     filters = {parameter: None for parameter in trained if parameter.ndim == 4 and recipe.filter_rate}
     others = [parameter for parameter in trained if parameter not in filters]
     groups = [
@@ -29,6 +35,8 @@ def build_optimizers(module: nn.Module, recipe: Recipe) -> list[Optimizer]:
             optimizers = [AdamW(groups, recipe.learning_rate, betas=(0.9, 0.99))]
     if filters:
         optimizers.append(Muon(filters, recipe.filter_rate, recipe.momentum))
+    if shield:
+        optimizers.append(Adam(list(shield), recipe.shield_rate, betas=(0.9, 0.99)))
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["peak_lr"] = group["lr"]

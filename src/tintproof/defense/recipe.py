@@ -57,10 +57,12 @@ class Recipe(_Settings):
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     learning_rate: float = Field(gt=0)
     filter_rate: float = Field(0, ge=0)
+    shield_rate: float = Field(0, ge=0)
     momentum: float = Field(0.9, gt=0, lt=1)
     weight_decay: float = Field(0, ge=0)
     warmup: float = Field(0, ge=0, lt=1)
     phases: tuple[Phase, ...] = ()
+    freeze: tuple[str, ...] = ()
     freeze_norm: bool = False
     bfloat16: bool = True
 

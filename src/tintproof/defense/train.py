@@ -22,10 +22,11 @@ from tintproof.defense.recipe import Recipe, RecipeChoice, resolve_recipe
 from tintproof.defense.starting_point import starting_network
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
-from tintproof.models.folder import MODEL_FOLDER, write_model
+from tintproof.models.folder import MODEL_FOLDER, read_shield, write_model
 from tintproof.models.loading import PreprocessingChoice
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.quicknet import QuickNet
+from tintproof.models.shield import SHIPPED_SHIELD
 from tintproof.models.timm_models import describe_timm
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, require_apart
@@ -80,7 +81,8 @@ def train(
     plan = resolve_recipe(built_in, recipe, epochs=epochs, batch_size=batch_size, scale=scale, bias=bias)
     own = {"none": (), "ccp": "ccp-variable", "adversarial": () if augment else "fgsm"}[defense]
     if not (attacks := training_attacks(own, plan) + training_attacks(augment, plan)):
-        plan = plan.model_copy(update={"color_draws": "fresh"})  # With no attack, there is no copy to add.
+        # Copies and a shield are parts of a defense, so the same recipe without one gives the control.
+        plan = plan.model_copy(update={"color_draws": "fresh", "shield_rate": 0.0})
     images = open_data(data, progress=progress).images(split, TRAINING_SPLITS).sample(limit, seed)
     images = without_unreadable(images, workers, progress, ranks) if skip_unreadable else images
     if len(classes := images.present_classes) < 2:
@@ -92,7 +94,9 @@ def train(
             network = starting_network(architecture, images, plan.pretrained)
         carried = {**describe_timm(network).preprocessing, **plan.preprocessing}
         prepared = Preprocessing.resolve(architecture, carried, preprocessing)
-        model = Classifier(network, prepared, classes, name=str(out), sources=[out.resolve()]).working_copy(target)
+        shield = read_shield(SHIPPED_SHIELD) if plan.shield_rate else None
+        model = Classifier(network, prepared, classes, shield=shield, name=str(out), sources=[out.resolve()])
+        model = model.working_copy(target)
         model.count_outputs()
         progress.note(f"Preprocessing: {prepared}")
         progress.note(f"Data: {images}")
