@@ -78,6 +78,20 @@ def test_every_recipe_trains_and_is_audited(dataset, model, tmp_path, unpublishe
     (tmp_path / "m/model.safetensors").unlink()  # Up to half a gigabyte.
 
 
+def test_our_own_recipe_trains_behind_a_shield(tmp_path, unpublished):
+    data, recipe = write_color_folders(tmp_path / "data", 1), RECIPES / "tiny-imagenet-convnext.toml"
+    assert train("convnext_atto", data, tmp_path / "m", recipe=recipe, preprocessing={"size": 32}).shield is not None
+
+
+def test_at_the_quick_budget_every_defense_takes_as_many_steps():
+    jobs = plan_jobs("cifar10", "quick", ["resnet56"])
+    assert [(job.recipe.epochs, job.recipe.color_draws) for job in jobs] == [
+        (2, "fixed-copy"),
+        *[(1, "fixed-copy")] * 2,
+    ]
+    assert {job.recipe.epochs for job in plan_jobs("cifar10", "paper", ["resnet56"])} == {200}
+
+
 def test_a_copied_recipe_sets_the_attack_and_the_input(cli, colors, tmp_path, unpublished):
     cli(
         "train",

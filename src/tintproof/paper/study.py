@@ -24,6 +24,7 @@ class Budget(BaseModel):
     limit: int | None = None
     attacks: list[str]
     recipe: dict[str, Any] | None = None
+    remarks: list[str] = []
 
 
 class StudyModel(BaseModel):
@@ -36,6 +37,7 @@ class StudyModel(BaseModel):
 class StudyData(BaseModel):
     title: str
     images: tuple[int, int]  # To train on and to score on.
+    remarks: list[str] = []
     models: dict[str, StudyModel]
 
 
@@ -72,18 +74,20 @@ def plan_jobs(dataset: str, budget: str, models: Sequence[str] = (), defenses: S
     _require_among(f"{dataset} model", models, known)
     _require_among("defense", defenses, DEFENSES)
     return [
-        Job(name, defense, model.architecture, _recipe(RECIPES / f"{dataset}-{name}.toml", model, spending), spending)
+        Job(name, defense, model.architecture, _recipe(f"{dataset}-{name}", model, defense, spending), spending)
         for name, model in known.items()
         for defense in DEFENSES
         if (name in models or not models) and (defense in defenses or not defenses)
     ]
 
 
-def _recipe(path: Path, model: StudyModel, budget: Budget) -> Recipe:
-    fields = read_toml(path)
+def _recipe(name: str, model: StudyModel, defense: Defense, budget: Budget) -> Recipe:
+    fields = read_toml(RECIPES / f"{name}.toml")
     if budget.recipe is not None:
         preprocessing = fields.get("preprocessing", {}) | model.quick.get("preprocessing", {})
         fields |= budget.recipe | model.quick | {"preprocessing": preprocessing}
+        # A defense's copies double an epoch. In so short a run, the extra steps would hide what the defense costs.
+        fields["epochs"] *= 2 if defense == "none" else 1
     return resolve_recipe("scratch", fields)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
+from tintproof.defense.train import Defense
 from tintproof.paper.published import SCHEMES, PublishedRun, published, relative_change
 from tintproof.paper.study import ADVERSARY, study
 from tintproof.report.record import AttackResult, Report
@@ -32,11 +33,11 @@ class Pair(NamedTuple):
     paper: PublishedRun
 
 
-def tables(dataset: str, reports: Mapping[tuple[str, str], Report]) -> list[Table]:
+def tables(dataset: str, reports: Mapping[tuple[str, Defense], Report]) -> list[Table]:
     """`reports` holds the finished audits by model and defense."""
     offset = list(published()).index(dataset)
 
-    def pairs(defense: str) -> list[Pair]:
+    def pairs(defense: Defense) -> list[Pair]:
         return [
             Pair(model.title, reports.get((name, defense)), published()[dataset][model.published_as or name][defense])
             for name, model in study().datasets[dataset].models.items()

@@ -1,0 +1,47 @@
+"""The folder that holds one study: its settings, and each job's model and run."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tintproof.errors import InputError, differences
+from tintproof.models.folder import MANIFEST
+from tintproof.paper.study import Job
+from tintproof.report.run_folder import REPORT
+from tintproof.runtime.files import atomic_file
+from tintproof.runtime.reading import read_json
+from tintproof.runtime.versions import require_known_format
+
+FORMAT_VERSION = 1
+SETTINGS = "study.json"
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    def model(self, job: Job) -> Path:
+        return self.path / "models" / job.name
+
+    def run(self, job: Job) -> Path:
+        return self.path / "runs" / job.name
+
+    def has_model(self, job: Job) -> bool:
+        return (self.model(job) / MANIFEST).exists()
+
+    def has_run(self, job: Job) -> bool:
+        return (self.run(job) / REPORT).exists()
+
+    def claim(self, settings: Mapping[str, object]) -> None:
+        """Finished jobs are skipped, so a folder must never mix two studies."""
+        if (file := self.path / SETTINGS).exists():
+            stored = read_json(file)
+            require_known_format(self.path, stored.get("format_version"), FORMAT_VERSION)
+            if changes := differences(stored.get("settings", {}), settings):
+                raise InputError(f"{self.path} holds a study with other settings ({changes}). Choose another --out.")
+        elif any(self.path.glob("[!.]*")):
+            raise InputError(f"{self.path} holds other files and no study. Choose a new folder with --out.")
+        else:
+            with atomic_file(file) as draft:
+                draft.write_text(json.dumps({"format_version": FORMAT_VERSION, "settings": settings}), "utf-8")
