@@ -162,6 +162,11 @@ def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, mon
     attacked, defended = row(4, "ResNet-56", "ccp-fixed"), row(8, "ResNet-56", "ccp-fixed")
     assert float(attacked["Change"]) == pytest.approx((before / undefended.clean.accuracy - 1) * 100, abs=0.01)
     assert float(defended["Change"]) == pytest.approx((after / before - 1) * 100, abs=0.01)
+    assert float(attacked["Points"]) == pytest.approx((before - undefended.clean.accuracy) * 100, abs=0.01)
+    assert float(defended["Points"]) == pytest.approx((after - before) * 100, abs=0.01)
+    for each in (attacked, defended):
+        assert float(each["Points from"]) < float(each["Points"]) < float(each["Points to"])
+    assert [row(4, "ResNet-56", attack)["Strength"] for attack in ("noise", "fgsm")] == ["8/255", "8/255"]
     # As printed in the paper's Tables 4 and 8.
     assert (attacked["Published change"], defended["Published change"]) == ("-14.28", "13.55")
     assert row(18, "ResNet-56", "clean")["Accuracy"] == row(4, "VGG16", "noise")["Accuracy"] == "not run"

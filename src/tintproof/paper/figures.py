@@ -26,9 +26,13 @@ _INCHES = 1.5
 
 
 class Picture(NamedTuple):
-    number: int  # In the paper.
+    title: str
     caption: str
     figure: Figure
+
+    @property
+    def file(self) -> str:
+        return f"figures/{self.title.lower().replace(' ', '-')}.png"
 
 
 class Shown(NamedTuple):
@@ -43,16 +47,14 @@ def pictures(run: Path, images: ImageSet, model: str, broken_number: int) -> Ite
     sample = replay.shown(replay.ids[:_COLUMNS])
     if broken := replay.shown([each for each in replay.ids if replay.breaks(each)][:_COLUMNS]):
         first = [{"Test image": row[CLEAN], "After CCP": row["ccp-variable"]} for row in broken[:3]]
-        yield Picture(
-            1, f"What CCP does: {model} gets an image right, then wrong with its channels remixed", _grid(first)
-        )
-    yield Picture(2, "Random test images, and each under the attacks", _grid(sample, answers=False))
-    yield Picture(
-        3, "The red, green and blue levels of three of those images, from dark to bright", _histograms(sample[:3])
-    )
+        yield Picture("Figure 1", f"{model} gets an image right, then wrong with its channels remixed", _grid(first))
+    yield Picture("Figure 2", "Random test images, and each under the attacks", _grid(sample, answers=False))
+    caption = "The red, green and blue levels of three of those images, from dark to bright"
+    yield Picture("Figure 3", caption, _histograms(sample[:3]))
     if broken:
         schemes = [{name: row[name] for name in (CLEAN, *SCHEMES)} for row in broken]
-        yield Picture(broken_number, f"Images that both schemes break, with the answers of {model}", _grid(schemes))
+        caption = f"Images that both schemes break, with the answers of {model}"
+        yield Picture(f"Figure {broken_number}", caption, _grid(schemes))
 
 
 class _Replay:

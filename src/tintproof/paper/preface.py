@@ -1,23 +1,37 @@
-"""What a reader must know before the study's tables."""
+"""The study's results in a few sentences, and what a reader must know before its tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
+from tintproof.paper.pairs import TRAINED, Pair, Pairs
 from tintproof.paper.published import headline
-from tintproof.paper.study import Job, study
+from tintproof.paper.study import study
+from tintproof.report.figures import percent
 from tintproof.report.verdict import Verdict
 
+_ATTACK = "ccp-variable"
 
-def preface(dataset: str, budget: str, finished: Sequence[Job], training_images: int) -> Verdict:
+
+def preface(dataset: str, budget: str, pairs: Pairs, training_images: int) -> Verdict:
     described, (drop, gain) = study().datasets[dataset], headline()
-    share = f" of the paper's {described.images[0]:,}" if training_images < described.images[0] else ""
     details = [
-        f"Measured here: {', '.join(job.name for job in finished)}, each trained on {training_images:,}{share} images.",
-        f"Over its nine models, the paper's own tables give a mean drop of {drop:.1f}% under CCP, and a mean gain "
-        f"of {gain:.1f}% from training with it. Both are relative.",
+        *(line for defense in pairs for pair in pairs[defense] for line in _outcome(pair, TRAINED[defense])),
+        f"Ours trained on {training_images:,} images, of the {described.images[0]:,} that the whole set has.",
+        *study().budgets[budget].remarks,
+        *described.remarks,
         "The paper gives no code or strength for its one-pixel and adversarial attacks. They stand beside our "
         "random pixel and our noise, which they resemble, and the real searches are listed too.",
-        *described.remarks,
-        *study().budgets[budget].remarks,
+        f"Over its nine models, the paper's own tables give a mean drop of {drop:.1f}% under CCP, and a mean gain "
+        f"of {gain:.1f}% from training with it. Both are relative.",
     ]
-    closing = "Figures are in percent. Tables and pictures are numbered as in the paper."
+    closing = "Accuracies are in percent, with 95% intervals. Tables and figures are numbered as in the paper."
     return Verdict("unclear", f"The CCP study on {described.title}, at the {budget} budget", details, closing)
+
+
+def _outcome(pair: Pair, trained: str) -> Iterator[str]:
+    if report := pair.measured:
+        clean, attacked = (percent(each.accuracy or 0) for each in (report.clean, report.attacks[_ATTACK]))
+        yield (
+            f"{pair.title} {trained} scores {clean} clean and {attacked} under CCP. "
+            f"Published: {pair.paper.clean:.1f}% and {pair.paper.attacks[_ATTACK].mean:.1f}%."
+        )
+        yield from (f"Its audit is in doubt: {finding.message}" for finding in report.findings if finding.serious)

@@ -19,18 +19,15 @@ _LATEX = str.maketrans({char: f"\\{char}" for char in "%&#_$"})
 
 def publish(out: Path, about: Verdict, tables: Sequence[Table], pictures: Sequence[Picture]) -> Path:
     """No user's text reaches a table: its names are the study's own."""
-    images = {picture.number: _png(picture) for picture in pictures}
-    files = {f"figures/figure-{number}.png": content for number, content in images.items()}
+    images = {picture.file: _png(picture) for picture in pictures}
     texts = {f"tables/table-{table.number}.csv": _csv(table) for table in tables}
     texts |= {f"tables/table-{table.number}.tex": _latex(table) for table in tables}
     sections = [f"# {about.headline}", "\n".join(f"- {detail}" for detail in about.details), about.next_step]
-    sections += [
-        f"## Figure {number}\n\n{caption}.\n\n![](figures/figure-{number}.png)" for number, caption, _ in pictures
-    ]
+    sections += [f"## {picture.title}\n\n{picture.caption}.\n\n![]({picture.file})" for picture in pictures]
     texts[MARKDOWN] = "\n\n".join([*sections, *map(_markdown, tables)]) + "\n"
-    encoded = {number: base64.b64encode(content).decode() for number, content in images.items()}
+    encoded = {file: base64.b64encode(content).decode() for file, content in images.items()}
     texts[PAGE] = render("study.html", verdict=about, tables=tables, pictures=pictures, images=encoded, text=_text)
-    for name, content in (files | {name: text.encode() for name, text in texts.items()}).items():
+    for name, content in (images | {name: text.encode() for name, text in texts.items()}).items():
         with atomic_file(out / name) as draft:
             draft.write_bytes(content)
     return out / PAGE
@@ -61,7 +58,7 @@ def _markdown(table: Table) -> str:
 
 def _latex(table: Table) -> str:
     header, *rows = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in _cells(table))
-    columns = "".join("l" if isinstance(cell, str) else "r" for cell in table.rows[-1])
+    columns = "".join("l" if table.holds_words(column) else "r" for column in range(len(table.headers)))
     lines = [r"% Needs \usepackage{booktabs,graphicx}.", r"\begin{table}", rf"\caption{{{table.title}.}}"]
     lines += [r"\resizebox{\linewidth}{!}{%", rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
     return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])

@@ -12,13 +12,14 @@ from tintproof.defense.train import train
 from tintproof.errors import InputError
 from tintproof.paper.estimate import estimate_seconds
 from tintproof.paper.figures import pictures
+from tintproof.paper.losses import loss_chart
+from tintproof.paper.pairs import TRAINED, read_pairs
 from tintproof.paper.preface import preface
 from tintproof.paper.publication import publish
 from tintproof.paper.study import ADVERSARY, DEFENSES, Job, plan_jobs, study
 from tintproof.paper.study_folder import StudyFolder
 from tintproof.paper.tables import tables
 from tintproof.report.figures import count, duration
-from tintproof.report.run_folder import load_report
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.progress import SILENT, Progress
@@ -106,10 +107,11 @@ def _run(job: Job, folder: StudyFolder, training: ImageSet, testing: ImageSet, *
 
 
 def _publish(folder: StudyFolder, dataset: str, budget: str, training: ImageSet, testing: ImageSet) -> Path:
-    """From every finished job in the folder, whichever call ran it."""
+    pairs = read_pairs(folder, dataset, budget)
     finished = [job for job in plan_jobs(dataset, budget, (), ()) if folder.has_run(job)]
-    reports = {(job.model, job.defense): load_report(folder.run(job)) for job in finished}
     shown = min(finished, key=lambda job: DEFENSES.index(job.defense))
-    subject = f"{study().datasets[dataset].models[shown.model].title} (defense: {shown.defense})"
+    subject = f"{study().datasets[dataset].models[shown.model].title} {TRAINED[shown.defense]}"
     drawn = list(pictures(folder.run(shown), testing, subject, broken_number=5 if dataset == "cifar10" else 6))
-    return publish(folder.path, preface(dataset, budget, finished, len(training)), tables(dataset, reports), drawn)
+    if undefended := {pair.title: pair.measured for pair in pairs["none"] if pair.measured}:
+        drawn.insert(0, loss_chart(undefended))
+    return publish(folder.path, preface(dataset, budget, pairs, len(training)), tables(dataset, pairs), drawn)

@@ -1,22 +1,25 @@
 """The paper's tables, with measured figures beside the published ones. All figures are in percent."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
 
-from tintproof.defense.train import Defense
-from tintproof.paper.published import SCHEMES, PublishedRun, published, relative_change
-from tintproof.paper.study import ADVERSARY, study
-from tintproof.report.record import AttackResult, Report
+from tintproof.paper.pairs import TRAINED, Pair, Pairs, strength
+from tintproof.paper.published import SCHEMES, published, relative_change
+from tintproof.paper.study import ADVERSARY
+from tintproof.report.changes import Change
+from tintproof.report.record import Accuracy, AttackResult
 
 NOT_RUN = "not run"
 
 Cell = str | int | float | None
+Row = dict[str, Cell]
 
-_TRAINED = {"none": "without a defense", "ccp": "with CCP copies", "adversarial": "with noisy copies"}
 # Which of our attacks stand beside each of the paper's two comparisons, for which it gives no code.
-_COUNTERPARTS = {"random-pixel": "one-pixel", ADVERSARY: "adversarial"} | {scheme: scheme for scheme in SCHEMES}
+_COUNTERPARTS = {scheme: scheme for scheme in SCHEMES} | {"random-pixel": "one-pixel", ADVERSARY: "adversarial"}
+_CHANGES = ["Change", "Points", "Points from", "Points to"]
+_OURS = ["Model", "Attack", "Strength", "Accuracy", "95% from", "95% to", "Deviation", "Images", *_CHANGES]
+_THEIRS = ["Published attack", "Published accuracy", "Published deviation", "Published change"]
 
 
 @dataclass(frozen=True)
@@ -26,38 +29,27 @@ class Table:
     headers: list[str]
     rows: list[list[Cell]]
 
-
-class Pair(NamedTuple):
-    title: str
-    measured: Report | None
-    paper: PublishedRun
+    def holds_words(self, column: int) -> bool:
+        return any(isinstance(row[column], str) and row[column] != NOT_RUN for row in self.rows)
 
 
-def tables(dataset: str, reports: Mapping[tuple[str, Defense], Report]) -> list[Table]:
-    """`reports` holds the finished audits by model and defense."""
+def tables(dataset: str, pairs: Pairs) -> list[Table]:
     offset = list(published()).index(dataset)
-
-    def pairs(defense: Defense) -> list[Pair]:
-        return [
-            Pair(model.title, reports.get((name, defense)), published()[dataset][model.published_as or name][defense])
-            for name, model in study().datasets[dataset].models.items()
-        ]
-
     return [
-        _summary(1 + offset, "none", pairs("none")),
-        _comparison(4, "none", pairs("none"), None),
-        _summary(5 + offset, "ccp", pairs("ccp")),
-        _comparison(8, "ccp", pairs("ccp"), pairs("none")),
-        _trials(9 + offset, "none", pairs("none"), SCHEMES),
-        _trials(12 + offset, "ccp", pairs("ccp"), SCHEMES),
-        _trials(15 + offset, "ccp", pairs("ccp"), ("random-pixel", ADVERSARY)),
-        _comparison(18, "adversarial", pairs("adversarial"), pairs("none")),
+        _summary(1 + offset, "none", pairs["none"]),
+        _comparison(4, "none", pairs["none"], None),
+        _summary(5 + offset, "ccp", pairs["ccp"]),
+        _comparison(8, "ccp", pairs["ccp"], pairs["none"]),
+        _trials(9 + offset, "none", pairs["none"], SCHEMES),
+        _trials(12 + offset, "ccp", pairs["ccp"], SCHEMES),
+        _trials(15 + offset, "ccp", pairs["ccp"], ("random-pixel", ADVERSARY)),
+        _comparison(18, "adversarial", pairs["adversarial"], pairs["none"]),
     ]
 
 
 def _summary(number: int, defense: str, pairs: list[Pair]) -> Table:
     rows: list[list[Cell]] = []
-    for title, measured, paper in pairs:
+    for title, paper, measured, _ in pairs:
         for scheme in SCHEMES:
             if measured and (spread := (result := measured.attacks[scheme]).spread):
                 figures = measured.clean.accuracy, spread.mean, spread.deviation, spread.minimum, spread.maximum
@@ -69,56 +61,71 @@ def _summary(number: int, defense: str, pairs: list[Pair]) -> Table:
             figures = paper.clean, theirs.mean, theirs.deviation, min(theirs.trials), max(theirs.trials)
             rows.append([title, scheme, "published", *figures, None, None, len(theirs.trials)])
     headers = ["Model", "Attack", "Source", "Clean", "Mean", "Deviation", "Minimum", "Maximum", "95% from", "95% to"]
-    return _table(number, f"CCP over trials, trained {_TRAINED[defense]}", [*headers, "Trials", "Images"], rows)
+    return _table(number, f"CCP over trials, trained {TRAINED[defense]}", [*headers, "Trials", "Images"], rows)
 
 
 def _comparison(number: int, defense: str, pairs: list[Pair], undefended: list[Pair] | None) -> Table:
     controls: Sequence[Pair | None] = undefended or [None] * len(pairs)
-    rows = [row for pair, control in zip(pairs, controls, strict=True) for row in _compared(pair, control)]
-    headers = ["Model", "Attack", "Accuracy", "95% from", "95% to", "Deviation", "Images", "Change"]
-    headers += ["Published attack", "Published accuracy", "Published deviation", "Published change"]
-    against = "the undefended model's accuracy under that attack" if undefended else "clean accuracy on the same images"
-    return _table(number, f"All attacks, trained {_TRAINED[defense]}. Change is relative to {against}", headers, rows)
+    headers = _OURS + _THEIRS
+    rows = [
+        [row.get(header) for header in headers]
+        for pair, control in zip(pairs, controls, strict=True)
+        for row in _compared(pair, control)
+    ]
+    against = "the undefended model under that attack" if undefended else "clean accuracy on the same images"
+    title = f"All attacks, trained {TRAINED[defense]}. Change is relative to {against}, and points are absolute"
+    return Table(number, title, headers, rows)
 
 
-def _compared(pair: Pair, control: Pair | None) -> Iterator[list[Cell]]:
-    title, measured, paper = pair
-    before = control.measured if control else None
-    ours: list[Cell] = [NOT_RUN, *[None] * 5]
+def _compared(pair: Pair, control: Pair | None) -> Iterator[Row]:
+    title, paper, measured, gains = pair
+    row: Row = {"Model": title, "Attack": "clean", "Accuracy": NOT_RUN}
     if measured:
-        clean = measured.clean
-        change = relative_change(before.clean.accuracy or 0, clean.accuracy or 0) if before else None
-        ours = [*_percent(clean.accuracy, *clean.ci95 or ()), None, clean.images, change]
+        row |= _level(measured.clean) | _gain(gains.clean if gains else None)
     change = relative_change(control.paper.clean, paper.clean) if control else None
-    yield [title, "clean", *ours, "none", paper.clean, None, change]
+    yield row | dict(zip(_THEIRS, ["none", paper.clean, None, change], strict=True))
 
     for key in measured.attacks if measured else _COUNTERPARTS:
+        row = {"Model": title, "Attack": key, "Accuracy": NOT_RUN}
         if measured:
-            ours = _measured(measured.attacks[key], control is not None, before.attacks.get(key) if before else None)
-        theirs: list[Cell] = []
+            result = measured.attacks[key]
+            row |= {"Attack": result.name, "Strength": strength(result), **_level(result)}
+            row["Deviation"] = result.spread.deviation * 100 if result.spread else None
+            row |= _gain(gains.attacks.get(key) if gains else None) if control else _drop(result)
         if name := _COUNTERPARTS.get(key):
-            attack, reference = paper.attacks[name], control.paper.attacks[name].mean if control else paper.clean
-            theirs = [name, attack.mean, attack.deviation, relative_change(reference, attack.mean)]
-        yield [title, key, *ours, *theirs]
+            theirs, reference = paper.attacks[name], control.paper.attacks[name].mean if control else paper.clean
+            cells: list[Cell] = [name, theirs.mean, theirs.deviation, relative_change(reference, theirs.mean)]
+            row |= dict(zip(_THEIRS, cells, strict=True))
+        yield row
 
 
-def _measured(result: AttackResult, defended: bool, undefended: AttackResult | None) -> list[Cell]:
-    accuracy = result.accuracy or 0.0
-    reference = accuracy + (result.drop or 0) if not defended else undefended.accuracy if undefended else None
-    figures = _percent(accuracy, *result.ci95 or (), result.spread.deviation if result.spread else None)
-    return [*figures, result.images, relative_change(reference or 0, accuracy)]
+def _level(result: Accuracy) -> Row:
+    cells = _percent(result.accuracy, *result.ci95 or ())
+    return dict(zip(["Accuracy", "95% from", "95% to"], cells, strict=False)) | {"Images": result.images}
+
+
+def _drop(result: AttackResult) -> Row:
+    drops = [result.relative_drop, result.drop, *reversed(result.drop_ci95 or ())]
+    return {header: -100 * drop for header, drop in zip(_CHANGES, drops, strict=False) if drop is not None}
+
+
+def _gain(change: Change | None) -> Row:
+    if change is None:
+        return {}
+    cells = [relative_change(change.before, change.after), *_percent(change.change, *change.ci95)]
+    return dict(zip(_CHANGES, cells, strict=True))
 
 
 def _trials(number: int, defense: str, pairs: list[Pair], attacks: tuple[str, ...]) -> Table:
     columns: dict[str, list[Cell]] = {}
-    for title, measured, paper in pairs:
+    for title, paper, measured, _ in pairs:
         for key in attacks:
             if measured:
                 columns[f"{title}, {key}"] = _percent(*measured.attacks[key].trials or ())
             if trials := paper.attacks[_COUNTERPARTS[key]].trials:
                 columns[f"{title}, {_COUNTERPARTS[key]}, published"] = list(trials)
     rows: list[list[Cell]] = [[trial, *cells] for trial, cells in enumerate(zip_longest(*columns.values()), 1)]
-    title = f"Each trial, trained {_TRAINED[defense]}. Our trials and the paper's share no draws"
+    title = f"Each trial, trained {TRAINED[defense]}. Our trials and the paper's share no draws"
     return _table(number, title, ["Trial", *columns], rows)
 
 
