@@ -1,4 +1,5 @@
 import csv
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -122,6 +123,12 @@ def test_a_dry_run_needs_no_data_and_writes_nothing(cli, tmp_path, monkeypatch):
     assert "resnet56-adversarial: cifar_resnet56_projection from random weights, 200 epochs, 30 trials" in output
     assert ("Time left: about" in output, list(tmp_path.iterdir())) == (True, [])
     assert "vgg16, resnet56" in cli("reproduce", "cifar10", "--model", "alexnet", expect=2)
+
+
+def test_one_data_set_is_not_published_under_the_name_of_another(cli, tmp_path):
+    for split, number in itertools.product(("train", "test"), range(10)):
+        write_color_folders(tmp_path / split, 1, [f"class-{number}"])
+    assert "as CIFAR-10 does" in cli("reproduce", "tiny-imagenet", "--data", tmp_path, "--dry-run", expect=2)
 
 
 def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, monkeypatch):

@@ -98,6 +98,9 @@ def train(
         model = Classifier(network, prepared, classes, shield=shield, name=str(out), sources=[out.resolve()])
         model = model.working_copy(target)
         model.count_outputs()
+        progress.note(
+            f"Model: {architecture}, from {'published' if plan.pretrained else 'random'} weights, on {target}"
+        )
         progress.note(f"Preprocessing: {prepared}")
         progress.note(f"Data: {images}")
         settings = {

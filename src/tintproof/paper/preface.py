@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tintproof.data.imageset import ImageSet
 from tintproof.paper.pairs import TRAINED, Pair, Pairs
 from tintproof.paper.published import headline
 from tintproof.paper.study import study
@@ -11,11 +12,12 @@ from tintproof.report.verdict import Verdict
 _ATTACK = "ccp-variable"
 
 
-def preface(dataset: str, budget: str, pairs: Pairs, training_images: int) -> Verdict:
+def preface(dataset: str, budget: str, pairs: Pairs, training: ImageSet) -> Verdict:
     described, (drop, gain) = study().datasets[dataset], headline()
     details = [
         *(line for defense in pairs for pair in pairs[defense] for line in _outcome(pair, TRAINED[defense])),
-        f"Ours trained on {training_images:,} images, of the {described.images[0]:,} that the whole set has.",
+        f"Ours trained on {len(training):,} images in {len(training.present_classes)} classes. "
+        f"The whole training set has {described.images[0]:,} in {described.classes}.",
         *study().budgets[budget].remarks,
         *described.remarks,
         "The paper gives no code or strength for its one-pixel and adversarial attacks. They stand beside our "

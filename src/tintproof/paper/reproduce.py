@@ -49,7 +49,7 @@ def reproduce(
         dry_run: Only tell `progress` the plan and its time, and return None.
     """
     jobs, folder = plan_jobs(dataset, budget, models, defenses), StudyFolder(Path(out or f"runs/{dataset}-{budget}"))
-    sets = None if data is None else _splits(data, progress)
+    sets = None if data is None else _splits(dataset, data, progress)
     counts = (len(sets[0]), len(sets[1])) if sets else study().datasets[dataset].images
     progress.note(f"{study().datasets[dataset].title} at the {budget} budget, into {folder.path}:")
     seconds = sum(_announce(job, folder, counts, device, progress) for job in jobs)
@@ -57,7 +57,7 @@ def reproduce(
     if dry_run:
         return None
 
-    training, testing = sets or _splits(dataset, progress)
+    training, testing = sets or _splits(dataset, dataset, progress)
     folder.claim(
         {"dataset": dataset, "budget": budget, "seed": seed, "data": training.fingerprint + testing.fingerprint}
     )
@@ -69,12 +69,18 @@ def reproduce(
     return _publish(folder, dataset, budget, training, testing)
 
 
-def _splits(data: Data, progress: Progress) -> tuple[ImageSet, ImageSet]:
+def _splits(dataset: str, data: Data, progress: Progress) -> tuple[ImageSet, ImageSet]:
     source = open_data(data, progress=progress)
     training, testing = source.first_of(TRAINING_SPLITS), source.first_of(EVALUATION_SPLITS)
     if not training or not testing:
         raise InputError(f"{source.name} needs a train split and a val or test split. Give the whole set as --data.")
-    return source.images(training, ()), source.images(testing, ())
+    sets = source.images(training, ()), source.images(testing, ())
+    for name, other in study().datasets.items():
+        if name != dataset and other.classes == len(sets[0].present_classes):
+            raise InputError(
+                f"{source.name} has {other.classes} classes, as {other.title} does. Reproduce {name}, or check --data."
+            )
+    return sets
 
 
 def _announce(job: Job, folder: StudyFolder, counts: tuple[int, int], device: str, progress: Progress) -> float:
@@ -114,4 +120,4 @@ def _publish(folder: StudyFolder, dataset: str, budget: str, training: ImageSet,
     drawn = list(pictures(folder.run(shown), testing, subject, broken_number=5 if dataset == "cifar10" else 6))
     if undefended := {pair.title: pair.measured for pair in pairs["none"] if pair.measured}:
         drawn.insert(0, loss_chart(undefended))
-    return publish(folder.path, preface(dataset, budget, pairs, len(training)), tables(dataset, pairs), drawn)
+    return publish(folder.path, preface(dataset, budget, pairs, training), tables(dataset, pairs), drawn)

@@ -36,6 +36,7 @@ class StudyModel(BaseModel):
 
 class StudyData(BaseModel):
     title: str
+    classes: int
     images: tuple[int, int]  # To train on and to score on.
     remarks: list[str] = []
     models: dict[str, StudyModel]
