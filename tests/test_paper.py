@@ -132,9 +132,10 @@ def test_one_data_set_is_not_published_under_the_name_of_another(cli, tmp_path):
 
 
 def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, monkeypatch):
+    recipe = {"epochs": 8, "preprocessing": {"size": 8}}
+
     def tiny_jobs(*choices):
         changes = {"attacks": ["ccp-fixed", "ccp-variable", "noise", "random-pixel", "fgsm"], "trials": 3}
-        recipe = {"epochs": 8, "preprocessing": {"size": 8}}
         return [
             replace(
                 job,
@@ -181,3 +182,8 @@ def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, mon
     assert page.read_text().count("data:image/png") == len(list((out / "figures").iterdir())) >= 2
     with pytest.raises(InputError, match="seed was 0, now 1"):
         reproduce(**study_of, seed=1)
+
+    recipe["epochs"] = 9  # As after an upgrade: what is finished still opens, and nothing joins it.
+    assert reproduce(**study_of, defenses=["none", "ccp"]) == page
+    with pytest.raises(InputError, match="epochs was 8, now 9"):
+        reproduce(**study_of)

@@ -61,7 +61,8 @@ def reproduce(
     folder.claim(
         {"dataset": dataset, "budget": budget, "seed": seed, "data": training.fingerprint + testing.fingerprint}
     )
-    unfinished = [job for job in jobs if not folder.has_run(job)]
+    if unfinished := [job for job in jobs if not folder.has_run(job)]:
+        folder.require_same_recipes(plan_jobs(dataset, budget, (), ()))
     for job in unfinished:
         _run(job, folder, training, testing, seed=seed, device=device, distributed=False, progress=progress)
         if job is not unfinished[-1]:  # A study can take days, so show what there is.

@@ -1,7 +1,7 @@
 """The folder that holds one study: its settings, and each job's model and run."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,3 +45,11 @@ class StudyFolder:
         else:
             with atomic_file(file) as draft:
                 draft.write_text(json.dumps({"format_version": FORMAT_VERSION, "settings": settings}), "utf-8")
+
+    def require_same_recipes(self, jobs: Iterable[Job]) -> None:
+        """Jobs are compared with each other, so none may join those that another release trained differently."""
+        for job in filter(self.has_model, jobs):
+            trained = read_json(self.model(job) / MANIFEST)["provenance"]["recipe"]
+            del trained["color_draws"]  # Training resets it where there is no defense.
+            if changes := differences(trained, job.recipe.model_dump(mode="json")):
+                raise InputError(f"{self.model(job)} was trained by another recipe ({changes}). Choose another --out.")
