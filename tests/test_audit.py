@@ -195,3 +195,10 @@ def test_two_jobs_cannot_share_a_folder(model, colors, tmp_path):
 def test_verdicts(model, tmp_path, per_class, names, attacks, headline):
     report = audit(model, write_color_folders(tmp_path, per_class, names), attacks=attacks)
     assert headline in verdict_on(report).headline
+
+
+def test_a_shielded_model_is_not_told_to_get_a_shield(model, colors, tmp_path):
+    shielded = tintproof.harden(model, out=tmp_path / "shielded").model
+    before, after = (verdict_on(audit(each, colors, attacks="grayscale")).next_step for each in (model, shielded))
+    assert before.endswith("harden MODEL DATA --out FIXED")
+    assert after.endswith("harden MODEL DATA --method finetune --out FIXED")

@@ -55,6 +55,14 @@ def test_names_stay_text_in_the_terminal(run):
     assert plain("\x1b[2J金魚\n").plain == r"\x1b[2J金魚\n"
 
 
+def test_of_many_classes_only_those_that_lost_are_listed(run):
+    comparison = compare(run, run)
+    same = comparison.clean_per_class[HOSTILE[0]]
+    classes = {f"steady-{number}": same for number in range(20)} | {"loser": same.model_copy(update={"change": -0.2})}
+    table = printed(comparison_view(comparison.model_copy(update={"clean_per_class": classes})))
+    assert ("loser" in table, "steady" in table) == (True, False)
+
+
 def test_the_table_fits_80_columns_with_intervals_and_counts(model, colors):
     table = printed(report_view(audit(model, colors, attacks="bgr")))
     assert re.search(r"bgr +33\.3 \[17\.3, 52\.8\] +66\.7 \[.*\] +66\.7 \[47\.2, 82\.7\] +30", table)

@@ -50,9 +50,11 @@ def comparison_view(comparison: Comparison) -> RenderableType:
     tables = [
         _changes("Accuracy %" if comparison.clean else "Flipped %", [*clean.items(), *comparison.attacks.items()])
     ]
-    if classes := list(comparison.costliest_classes.items()):
-        cut = f", worst {_MOST_CLASSES}" if len(classes) > _MOST_CLASSES else ""
-        tables.append(_changes(f"Clean accuracy % by class{cut}", classes[:_MOST_CLASSES]))
+    classes, cut = list(comparison.costliest_classes.items()), ""
+    if len(classes) > _MOST_CLASSES:
+        classes, cut = [(name, each) for name, each in classes[:_MOST_CLASSES] if each.change < 0], ", largest losses"
+    if classes:
+        tables.append(_changes(f"Clean accuracy % by class{cut}", classes))
     return Group(*tables, _verdict(verdict_on_change(comparison)))
 
 

@@ -20,9 +20,9 @@ GROUP_TITLES = {
 }
 
 _NEXT_STEPS = {
-    "plausible": "Your cameras can cause this. Fix it with: tintproof harden MODEL DATA --out FIXED",
-    "extreme": "If your images can be recolored this much, fix it with: tintproof harden MODEL DATA --out FIXED",
-    "search": "This matters if someone can choose your inputs. Then try: tintproof harden MODEL DATA --method both",
+    "plausible": "Your cameras can cause this. Fix it with",
+    "extreme": "If your images can be recolored this much, fix it with",
+    "search": "This matters if someone can choose your inputs. Then try",
 }
 
 
@@ -68,13 +68,19 @@ def verdict_on(report: Report) -> Verdict:
             if tones.get("plausible") == {"good"}
             else "This model breaks when colors shift."
         )
-        return Verdict("bad", headline, details, _NEXT_STEPS[broken[0]])
+        return Verdict("bad", headline, details, _remedy(report, broken[0]))
     if any("unclear" in found for found in tones.values()):
         limit = f"a {TOLERATED_DROP * 100:g}-point drop" if report.labeled else f"{TOLERATED_FLIPS:.0%} flips"
         headline = f"{count(report.images, 'image')} cannot settle whether this model holds up."
         return Verdict("unclear", headline, details, f"Audit more images: an interval still spans {limit}.")
     headline = "This model holds up under the color shifts tested."
     return Verdict("good", headline, details, "Nothing to fix. Keep it so in CI with: tintproof gate RUN --max-drop 2%")
+
+
+def _remedy(report: Report, group: str) -> str:
+    shielded = report.provenance.model.shield  # Then the default method, a shield, has nothing to add.
+    method = " --method finetune" if shielded else " --method both" if group == "search" else ""
+    return f"{_NEXT_STEPS[group]}: tintproof harden MODEL DATA{method} --out FIXED"
 
 
 def _worst_of(group: str, results: dict[str, AttackResult]) -> str:
