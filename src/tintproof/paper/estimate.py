@@ -1,7 +1,7 @@
 """How long a job will take on this hardware. It needs neither data nor downloads."""
 
 import math
-import time
+import timeit
 from collections.abc import Callable
 from functools import cache
 
@@ -18,12 +18,13 @@ from tintproof.paper.study import Job
 from tintproof.runtime.devices import has_native_bfloat16
 from tintproof.runtime.randomness import seeded_torch
 
-_PIXELS_TIMED = {"cpu": 2**16, "other": 2**21}
+_MOST_PIXELS_TIMED = {"cpu": 2**18, "other": 2**21}
 
 
 def estimate_seconds(job: Job, training_images: int, test_images: int, device: torch.device) -> float:
     """Searches are counted at their full budget, and the optimizer's own time is left out."""
-    stepping, answering = _seconds_per_image(job.architecture, job.recipe.preprocessing.get("size"), device)
+    size = job.recipe.preprocessing.get("size")
+    stepping, answering = _seconds_per_image(job.architecture, size, job.recipe.batch_size, device)
     copies = 1 if job.defense == "none" else 2
     seconds = job.recipe.epochs * training_images * copies * stepping
     for attack in resolve_attacks(job.budget.attacks).values():
@@ -34,7 +35,7 @@ def estimate_seconds(job: Job, training_images: int, test_images: int, device: t
 
 
 @cache
-def _seconds_per_image(architecture: str, size: int | None, device: torch.device) -> tuple[float, float]:
+def _seconds_per_image(architecture: str, size: int | None, batch: int, device: torch.device) -> tuple[float, float]:
     """For a training step, and for an answer."""
     with seeded_torch(0, "estimate"):
         network = build_network(architecture)
@@ -42,7 +43,8 @@ def _seconds_per_image(architecture: str, size: int | None, device: torch.device
             architecture, describe_timm(network).preprocessing, {"size": size} if size else {}
         )
         model, bfloat16 = Classifier(network, preprocessing).working_copy(device), has_native_bfloat16(device)
-        count = max(4, _PIXELS_TIMED["cpu" if device.type == "cpu" else "other"] // math.prod(preprocessing.size))
+        most = _MOST_PIXELS_TIMED["cpu" if device.type == "cpu" else "other"] // math.prod(preprocessing.size)
+        count = max(4, min(batch, most))
         images = torch.rand(count, 3, *preprocessing.size, device=device)
 
         def step() -> float:
@@ -53,11 +55,9 @@ def _seconds_per_image(architecture: str, size: int | None, device: torch.device
         def answer() -> float:
             return float(model.eval().in_bfloat16(images, bfloat16).mean())
 
-        return _second_call(step) / count, _second_call(answer) / count
+        return _fastest_call(step) / count, _fastest_call(answer) / count
 
 
-def _second_call(work: Callable[[], float]) -> float:
-    work()
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+def _fastest_call(work: Callable[[], float]) -> float:
+    """The first calls also pay for choosing kernels and for fresh memory."""
+    return min(timeit.repeat(work, number=1, repeat=3))
