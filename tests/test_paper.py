@@ -178,7 +178,7 @@ def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, mon
     # As printed in the paper's Tables 4 and 8.
     assert (attacked["Published change"], defended["Published change"]) == ("-14.28", "13.55")
     assert row(18, "ResNet-56", "clean")["Accuracy"] == row(4, "VGG16", "noise")["Accuracy"] == "not run"
-    assert r"95\% from" in (out / "tables/table-1.tex").read_text()
+    assert r"\shortstack[r]{95\%\strut\\from\strut}" in (out / "tables/table-1.tex").read_text()
     assert page.read_text().count("data:image/png") == len(list((out / "figures").iterdir())) >= 2
     with pytest.raises(InputError, match="seed was 0, now 1"):
         reproduce(**study_of, seed=1)

@@ -97,7 +97,8 @@ def _grid(columns: list[dict[str, Shown]], answers: bool = True) -> Figure:
             cell.imshow(shown.pixels.permute(1, 2, 0).numpy())
             cell.set_ylabel("" if across else name)
             if answers:
-                cell.set_xlabel(shown.answer, color="#11744a" if shown.right else "#c0362c", parse_math=False)
+                color = "#11744a" if shown.right else "#c0362c"
+                cell.set_xlabel(shown.answer, color=color, fontsize=8, parse_math=False)
     return figure
 
 

@@ -57,8 +57,15 @@ def _markdown(table: Table) -> str:
 
 
 def _latex(table: Table) -> str:
-    header, *rows = (" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in _cells(table))
     columns = "".join("l" if table.holds_words(column) else "r" for column in range(len(table.headers)))
+    headers, *body = ([cell.translate(_LATEX) for cell in row] for row in _cells(table))
+    header, *rows = (" & ".join(row) + r" \\" for row in (map(_stacked, headers, columns), *body))
     lines = [r"% Needs \usepackage{booktabs,graphicx}.", r"\begin{table}", rf"\caption{{{table.title}.}}"]
     lines += [r"\resizebox{\linewidth}{!}{%", rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
     return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
+
+
+def _stacked(header: str, side: str) -> str:
+    """One word to a line, or the headers would set the table's width and shrink its figures."""
+    words = r"\strut\\".join(header.split())
+    return rf"\shortstack[{side}]{{{words}\strut}}"
