@@ -62,7 +62,7 @@ def reproduce(
         {"dataset": dataset, "budget": budget, "seed": seed, "data": training.fingerprint + testing.fingerprint}
     )
     if unfinished := [job for job in jobs if not folder.has_run(job)]:
-        folder.require_same_recipes(plan_jobs(dataset, budget, (), ()))
+        folder.require_same_recipes(plan_jobs(dataset, budget))
     for job in unfinished:
         _run(job, folder, training, testing, seed=seed, device=device, distributed=False, progress=progress)
         if job is not unfinished[-1]:  # A study can take days, so show what there is.
@@ -115,7 +115,7 @@ def _run(job: Job, folder: StudyFolder, training: ImageSet, testing: ImageSet, *
 
 def _publish(folder: StudyFolder, dataset: str, budget: str, training: ImageSet, testing: ImageSet) -> Path:
     pairs = read_pairs(folder, dataset, budget)
-    finished = [job for job in plan_jobs(dataset, budget, (), ()) if folder.has_run(job)]
+    finished = [job for job in plan_jobs(dataset, budget) if folder.has_run(job)]
     shown = min(finished, key=lambda job: DEFENSES.index(job.defense))
     subject = f"{study().datasets[dataset].models[shown.model].title} {TRAINED[shown.defense]}"
     drawn = list(pictures(folder.run(shown), testing, subject, broken_number=5 if dataset == "cifar10" else 6))

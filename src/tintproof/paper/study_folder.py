@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tintproof.errors import InputError, differences
-from tintproof.models.folder import MANIFEST
+from tintproof.models.folder import MANIFEST, read_manifest
 from tintproof.paper.study import Job
 from tintproof.report.run_folder import REPORT
 from tintproof.runtime.files import atomic_file
@@ -48,8 +48,10 @@ class StudyFolder:
 
     def require_same_recipes(self, jobs: Iterable[Job]) -> None:
         """Jobs are compared with each other, so none may join those that another release trained differently."""
-        for job in filter(self.has_model, jobs):
-            trained = read_json(self.model(job) / MANIFEST)["provenance"]["recipe"]
+        for job in jobs:
+            if (manifest := read_manifest(self.model(job))) is None:
+                continue
+            trained = manifest.provenance["recipe"]
             del trained["color_draws"]  # Training resets it where there is no defense.
             if changes := differences(trained, job.recipe.model_dump(mode="json")):
                 raise InputError(f"{self.model(job)} was trained by another recipe ({changes}). Choose another --out.")
