@@ -9,7 +9,7 @@ from toys import small_network
 from tintproof import Batch, InputError, mix
 from tintproof.attacks import ATTACKS, SUITES, Search, Sweep, parse_attack, resolve_attacks
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.attacks.oracle import Oracle
+from tintproof.attacks.target import TargetModel
 from tintproof.runtime.randomness import Draws, seeded_torch
 
 PIXELS = torch.randint(256, (6, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -28,7 +28,7 @@ def attacked(attack, rows=slice(None), trial=0):
 def proposed(attack, network, rows=slice(None)):
     if not isinstance(attack, Search):
         return attacked(attack, rows)
-    oracle = Oracle(network, batch_size=4)
+    oracle = TargetModel(network, batch_size=4)
     ready = attack.fitted([Batch(PIXELS.flip(-1), None, IDS)], oracle, Draws.keyed(0, "", 0, ["fit"]))
     targets = network(PIXELS / 255).argmax(1)
     hunt = ready.run(PIXELS[rows], targets[rows], oracle, Draws.keyed(0, attack.name, 0, IDS[rows]))

@@ -8,7 +8,7 @@ from toys import COLORS, PLAIN, ChannelMeans, read_rows, write_color_folders
 
 from tintproof import InputError, audit, load_model
 from tintproof.attacks import parse_attack
-from tintproof.attacks.oracle import Oracle
+from tintproof.attacks.target import TargetModel
 from tintproof.runtime.randomness import Draws, seeded_torch
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -17,7 +17,7 @@ NOISE = torch.randint(256, (60, 3, 8, 8), dtype=torch.uint8, generator=GENERATOR
 
 
 def hunted(text, network, pixels, gradients=True):
-    attack, oracle = parse_attack(text), Oracle(network, 64, gradients)
+    attack, oracle = parse_attack(text), TargetModel(network, 64, gradients)
     draws = Draws.keyed(0, attack.name, 0, [str(row) for row in range(len(pixels))])
     hunt = attack.run(pixels, network(pixels / 255).argmax(1), oracle, draws)
     return hunt, attack.render(pixels, hunt.worst)

@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from tintproof.attacks import Search as Search
     from tintproof.attacks import Sweep as Sweep
     from tintproof.auditing.audit import audit as audit
-    from tintproof.auditing.perturb import perturb as perturb
     from tintproof.batch import Batch as Batch
     from tintproof.color.mixing import mix as mix
     from tintproof.data.sources import load_data as load_data
@@ -16,11 +15,13 @@ if TYPE_CHECKING:
     from tintproof.defense.recipe import Recipe as Recipe
     from tintproof.defense.train import train as train
     from tintproof.errors import InputError as InputError
+    from tintproof.errors import NoSafeModel as NoSafeModel
     from tintproof.models.classifier import Classifier as Classifier
     from tintproof.models.loading import load_model as load_model
     from tintproof.models.onnx_export import export as export
     from tintproof.models.preprocessing import Preprocessing as Preprocessing
     from tintproof.paper.reproduce import reproduce as reproduce
+    from tintproof.perturbing import perturb as perturb
     from tintproof.report.comparison import compare as compare
     from tintproof.report.gate import gate as gate
     from tintproof.report.record import Report as Report
@@ -36,6 +37,7 @@ _HOMES = {
     "Classifier": "models.classifier",
     "Draws": "runtime.randomness",
     "InputError": "errors",
+    "NoSafeModel": "errors",
     "Preprocessing": "models.preprocessing",
     "Progress": "runtime.progress",
     "RandomCCP": "transforms",
@@ -52,7 +54,7 @@ _HOMES = {
     "load_model": "models.loading",
     "load_report": "report.run_folder",
     "mix": "color.mixing",
-    "perturb": "auditing.perturb",
+    "perturb": "perturbing",
     "reproduce": "paper.reproduce",
     "train": "defense.train",
 }

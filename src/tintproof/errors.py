@@ -11,6 +11,28 @@ class InputError(ValueError):
     """A file or option is wrong. The message names it and the remedy; the command line exits with 2."""
 
 
+class UnreadableImage(InputError):
+    """What --skip-unreadable leaves out. A missing extra is not that."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.problem}. Replace or remove it, or pass --skip-unreadable."
+
+
+class NoSafeModel(RuntimeError):
+    """Hardening found nothing that beats the original without harm, and wrote nothing. The command line exits with 1.
+
+    `retry_with` holds the options, if any, with which it may find something.
+    """
+
+    def __init__(self, message: str, retry_with: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.retry_with = dict(retry_with or {})
+
+
 class LostRank(RuntimeError):
     """Another process of a distributed job has ended. Its own error says why."""
 
@@ -49,6 +71,12 @@ def require_at_least(least: int, **options: int | None) -> None:
     for name, value in options.items():
         if value is not None and value < least:
             raise InputError(f"--{name.replace('_', '-')} must be at least {least}, not {value}.")
+
+
+def require_at_most(most: int, **options: int | None) -> None:
+    for name, value in options.items():
+        if value is not None and value > most:
+            raise InputError(f"--{name.replace('_', '-')} can be at most {most:,}, not {value:,}.")
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

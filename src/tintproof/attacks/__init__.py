@@ -1,4 +1,4 @@
-"""Attacks propose shifted images. Judging them is the audit's job."""
+"""Attacks propose shifted images. Scoring them is the audit's job."""
 
 from tintproof.attacks.base import Attack
 from tintproof.attacks.catalog import ATTACKS, SUITES, parse_attack, resolve_attacks

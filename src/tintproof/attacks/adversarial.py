@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from tintproof.attacks.base import Attack, require_within
-from tintproof.attacks.oracle import Oracle, log_likelihood
-from tintproof.attacks.search import Hunt, Search
+from tintproof.attacks.search import Search, SearchState
+from tintproof.attacks.target import TargetModel
 from tintproof.runtime.randomness import Draws
 
 _MUTATION = 0.5
@@ -25,11 +25,11 @@ class FGSM(Search):
         super().__post_init__()
         require_within(0, 255, eps=self.eps)
 
-    def budget(self, oracle: Oracle) -> int:
+    def budget(self, model: TargetModel) -> int:
         return 2
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
-        hunt.ask(-self.eps * hunt.gradient(torch.zeros(hunt.pixels.shape), log_likelihood).sign())
+    def search(self, state: SearchState, draws: Draws) -> None:
+        state.ask(self.eps * state.gradient(torch.zeros(state.pixels.shape), state.model.task.loss).sign())
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         # Added in whole levels. A sum that rounded to just above 1 would be clipped, and lose its gradient.
@@ -48,18 +48,18 @@ class PGD(FGSM):
         super().__post_init__()
         require_within(1, 10_000, steps=self.steps)
 
-    def budget(self, oracle: Oracle) -> int:
+    def budget(self, model: TargetModel) -> int:
         return self.steps + 1
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
+    def search(self, state: SearchState, draws: Draws) -> None:
         # Madry et al.'s step size: enough to cross the whole budget and move along its far side.
-        stride, change = 2.5 * self.eps / self.steps, torch.zeros(hunt.pixels.shape)
+        stride, change = 2.5 * self.eps / self.steps, torch.zeros(state.pixels.shape)
         # A pixel that has reached black or white must not bank further steps.
-        levels = hunt.pixels.cpu().float()
+        levels = state.pixels.cpu().float()
         lowest, highest = (-levels).clamp(min=-self.eps), (255 - levels).clamp(max=self.eps)
         for _ in range(self.steps):
-            change = (change - stride * hunt.gradient(change, log_likelihood).sign()).clamp(lowest, highest)
-        hunt.ask(change)
+            change = (change + stride * state.gradient(change, state.model.task.loss).sign()).clamp(lowest, highest)
+        state.ask(change)
 
 
 @dataclass(frozen=True)
@@ -114,21 +114,21 @@ class OnePixel(Search):
         require_within(4, 10_000, population=self.population)
         require_within(0, 10_000, generations=self.generations)
 
-    def budget(self, oracle: Oracle) -> int:
+    def budget(self, model: TargetModel) -> int:
         return self.population * (self.generations + 1)
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
+    def search(self, state: SearchState, draws: Draws) -> None:
         parents = draws.uniform(self.population, 5)
         # Colors start as N(128, 127), which after clipping favors the extremes.
         parents[..., 2:] = (0.5 + torch.erfinv(2 * parents[..., 2:] - 1) * 2**0.5 / 2).clamp(0, 1)
-        margins, rows = hunt.ask_each(parents), torch.arange(len(draws))[:, None]
+        margins, rows = state.ask_each(parents), torch.arange(len(draws))[:, None]
         for generation in range(self.generations):
-            if hunt.over:
+            if state.over:
                 return
             picks = draws.fork(str(generation)).integers(self.population, 3, self.population).unbind(1)
             base, one, other = (parents[rows, pick] for pick in picks)
             children = (base + _MUTATION * (one - other)).clamp(0, 1)
-            tried = hunt.ask_each(children)
+            tried = state.ask_each(children)
             parents, margins = torch.where((tried < margins)[..., None], children, parents), tried.minimum(margins)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
@@ -140,5 +140,5 @@ def _repaint(images: Tensor, parameters: Tensor) -> Tensor:
     height, width = images.shape[-2:]
     across, down = ((parameters[:, at] * side).long().clamp(max=side - 1) for at, side in enumerate((width, height)))
     painted = images.clone()
-    painted[torch.arange(len(images)), :, down, across] = parameters[:, 2:]
+    painted[torch.arange(len(images), device=images.device), :, down, across] = parameters[:, 2:]
     return painted

@@ -1,17 +1,38 @@
 """What every attack is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tintproof.attacks.target import TargetModel
+from tintproof.batch import Batch
 from tintproof.color.pixels import to_float, to_uint8
 from tintproof.errors import InputError, typed
 from tintproof.runtime.randomness import Draws
 
 Randomness = Literal["none", "per-image", "shared"]
+Scope = Literal["camera", "pipeline", "stress", "search", "control"]
+
+
+class Level(NamedTuple):
+    """One strength of a sweep. `position` holds the settings that tell it from the others, in their own units."""
+
+    label: str
+    position: dict[str, Any]
+    parameters: Sequence[float]
+
+
+class Proposal(NamedTuple):
+    """Parameters for each image, and the queries that a search spent on finding them."""
+
+    parameters: Tensor
+    queries: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True)
@@ -19,15 +40,22 @@ class Attack(ABC):
     """A color shift. A subclass's fields are its settings.
 
     `draw` picks each image's parameters and `apply` uses them, so stored parameters replay an image exactly.
+    Audits and training use every attack through `propose`. Sweeps and searches differ only in how they answer it.
     """
 
     name: ClassVar[str]
-    # Could a camera, a lamp or a pipeline make this shift? Verdicts keep the kinds apart.
+    # Could a camera, a lamp or a pipeline make this shift?
     kind: ClassVar[Literal["plausible", "extreme", "search"]]
     # What a trial draws: nothing, new parameters for each image, or one set that all its images share.
     randomness: ClassVar[Randomness] = "none"
     # Attacks that are only there for comparison do not count toward a verdict on color.
     about_color: ClassVar[bool] = True
+    # Whether a plausible shift is a bug in software. Otherwise it is one that light and cameras make.
+    in_software: ClassVar[bool] = False
+    # Whether `propose` asks the model. Only images that it gets right are then worth attacking.
+    queries_model: ClassVar[bool] = False
+    # Whether it needs the model's margins exactly, and not just its answers.
+    adaptive: ClassVar[bool] = False
 
     def draw(self, draws: Draws) -> Tensor:
         """Return float32 parameters `(N, ...)`, one row for each image."""
@@ -40,6 +68,53 @@ class Attack(ABC):
     def render(self, pixels: Tensor, parameters: Tensor) -> Tensor:
         """Shift uint8 pixels, and round the result to what an image file could hold."""
         return to_uint8(self.apply(to_float(pixels), parameters.to(pixels.device)))
+
+    def propose(
+        self,
+        pixels: Tensor,
+        targets: Tensor | None,
+        model: TargetModel | None,
+        draws: Draws,
+        level: Level | None = None,
+    ) -> Proposal:
+        return Proposal(self.draw(draws) if level is None else self.at(level, draws))
+
+    def at(self, level: Level, draws: Draws) -> Tensor:
+        """The parameters for one of `levels`."""
+        return torch.tensor(level.parameters, dtype=torch.float32).expand(len(draws), -1)
+
+    def levels(self) -> list[Level]:
+        """The strengths that an audit tries one by one. Most attacks have none."""
+        return []
+
+    @property
+    def neutral(self) -> dict[str, float]:
+        """The position that changes nothing, if levels have numbers. Charts are drawn over these settings."""
+        return {}
+
+    def budget(self, model: TargetModel) -> int:
+        """The most queries that one proposal can take for an image."""
+        return 0
+
+    def uses_gradients(self, model: TargetModel) -> bool:
+        return False
+
+    @property
+    def fit_size(self) -> int:
+        """How many other images the attack learns from before it starts."""
+        return 0
+
+    def fitted(self, batches: Sequence[Batch], model: TargetModel, draws: Draws) -> "Attack":
+        return self
+
+    @property
+    def scope(self) -> Scope:
+        """Which question it answers. The verdict is about the camera."""
+        if not self.about_color:
+            return "control"
+        if self.kind == "plausible":
+            return "pipeline" if self.in_software else "camera"
+        return "stress" if self.kind == "extreme" else "search"
 
     @property
     def sample_size(self) -> int | None:

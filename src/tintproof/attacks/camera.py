@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tintproof.attacks.base import require_within
-from tintproof.attacks.sweep import Dial, Level, Sweep, per_image
+from tintproof.attacks.base import Level, require_within
+from tintproof.attacks.sweep import ScalarSweep, Sweep, per_image, require_few_strengths
 from tintproof.color.illuminants import COOLEST_LAMP, DAYLIGHT, HOTTEST_LAMP, lighting_matrix
 from tintproof.color.pixels import affine
 from tintproof.color.spaces import BT601, from_hsv, from_linear, to_hsv, to_linear, ycbcr_matrix
@@ -26,6 +26,7 @@ class WhiteBalance(Sweep):
         super().__post_init__()
         require_within(COOLEST_LAMP, HOTTEST_LAMP, kelvin=self.kelvin)
         require_within(-0.05, 0.05, tint=self.tint)
+        require_few_strengths(len(set(self.kelvin)) * len(set(self.tint)))
 
     @property
     def neutral(self) -> dict[str, float]:
@@ -47,7 +48,7 @@ class WhiteBalance(Sweep):
 
 
 @dataclass(frozen=True)
-class Exposure(Dial):
+class Exposure(ScalarSweep):
     """Too much or too little light."""
 
     name, label, limits, unchanged = "exposure", "{:+g} stops", (-10, 10), 0
@@ -59,7 +60,7 @@ class Exposure(Dial):
 
 
 @dataclass(frozen=True)
-class Gamma(Dial):
+class Gamma(ScalarSweep):
     """Another tone curve: each value to a power."""
 
     name, label, limits, unchanged = "gamma", "power {:g}", (0.1, 10), 1
@@ -71,7 +72,7 @@ class Gamma(Dial):
 
 
 @dataclass(frozen=True)
-class Hue(Dial):
+class Hue(ScalarSweep):
     """Every hue turned around the color wheel."""
 
     name, label, limits, unchanged = "hue", "{:+g}°", (-180, 180), 0
@@ -84,7 +85,7 @@ class Hue(Dial):
 
 
 @dataclass(frozen=True)
-class Saturation(Dial):
+class Saturation(ScalarSweep):
     """Colors faded toward gray, or pushed away from it."""
 
     name, label, limits, unchanged = "saturation", "factor {:g}", (0, 10), 1
@@ -97,7 +98,7 @@ class Saturation(Dial):
 
 
 @dataclass(frozen=True)
-class CameraMatrix(Dial):
+class CameraMatrix(ScalarSweep):
     """Another sensor: channels leak, and white stays white."""
 
     name, label, limits, unchanged = "camera-matrix", "leak {:g}", (0, 1), 0

@@ -1,7 +1,8 @@
 """Attacks by name, and the `name:setting=value,...` text that users type."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -13,13 +14,14 @@ from tintproof.attacks.channels import BGR, Grayscale, Identity
 from tintproof.attacks.color_searches import CCPWorst, HSVSearch, MixSearch, UniversalMix
 from tintproof.attacks.fields import Stain, Underwater
 from tintproof.attacks.pipeline import ChannelOrder, VideoRange
-from tintproof.errors import InputError, reason, typed
+from tintproof.errors import InputError, reason, require_at_least, require_at_most, typed
 
 _Group = tuple[type[Attack], ...]
 _SCHEMES: _Group = (CCPVariable, CCPFixed)
 _QUICK: _Group = (*_SCHEMES, Grayscale, BGR)
 _EVERYDAY: _Group = (WhiteBalance, Exposure, Gamma, Hue, Saturation, ChannelOrder, CameraMatrix, VideoRange)
 _STANDARD: _Group = (*_QUICK, *_EVERYDAY, CCPWorst, MixSearch)
+_CAMERA: _Group = (WhiteBalance, Exposure, Gamma, Hue, Saturation, CameraMatrix)
 _COMPARISONS: _Group = (FGSM, PGD, OnePixel, Noise, RandomPixel)
 _FULL: _Group = (*_STANDARD, Identity, Stain, Underwater, UniversalMix, HSVSearch, *_COMPARISONS)
 
@@ -28,6 +30,7 @@ SUITES = {
     suite: [attack.name for attack in group]
     for suite, group in (
         ("quick", _QUICK),
+        ("camera", _CAMERA),
         ("standard", _STANDARD),
         ("paper", _SCHEMES + _COMPARISONS),
         ("full", _FULL),
@@ -35,7 +38,57 @@ SUITES = {
 }
 DEFAULT_SUITE = "standard"
 
-AttackChoice = str | Attack | Sequence[str | Attack]
+# These suites are there to reach a verdict, and spend passes only while that is open.
+_VERDICT_SUITES = ("standard", "camera")
+# In them, sweeps keep to the errors that cameras make. On their own they go further.
+_WITHIN_REACH_OF_CAMERAS = {
+    "hue": Hue((-15, -5, 5, 15)),
+    "saturation": Saturation((0.5, 0.75, 1.5, 2)),
+    "camera-matrix": CameraMatrix((0.1, 0.2)),
+}
+MOST_TRIALS = 1000
+
+AttackChoice = str | Attack | Sequence[str | Attack] | Mapping[str, Attack]
+
+
+@dataclass(frozen=True)
+class Shifts:
+    """Which attacks to run.
+
+    Attributes:
+        attacks: Names such as `"ccp-variable:scale=1,bias=30"`, or Attack objects. They add to `suite`.
+        trials: Full passes for each random attack; the paper makes 30. The default spends about one.
+        scale: For attacks given by name that have this setting. Likewise `bias`.
+        full_budget: Give each of a suite's attacks its whole sample, with no early stopping.
+    """
+
+    attacks: AttackChoice | None = None
+    suite: str | None = None
+    trials: int | None = None
+    scale: float | None = None
+    bias: float | None = None
+    full_budget: bool = False
+
+    def __post_init__(self) -> None:
+        require_at_least(1, trials=self.trials)
+        require_at_most(MOST_TRIALS, trials=self.trials)
+
+    def resolve(self) -> dict[str, Attack]:
+        chosen = resolve_attacks(self.attacks, self.suite, self.scale, self.bias)
+        return chosen | {key: each for key, each in _WITHIN_REACH_OF_CAMERAS.items() if key in self._for_the_verdict}
+
+    @property
+    def economical(self) -> set[str]:
+        """The keys of the attacks that get only as many images as the verdict needs."""
+        repeated = {scheme.name for scheme in _SCHEMES if self.trials}
+        return set() if self.full_budget else self._for_the_verdict - repeated
+
+    @property
+    def _for_the_verdict(self) -> set[str]:
+        suite = self.suite or (None if self.attacks else DEFAULT_SUITE)
+        if suite is None or suite not in _VERDICT_SUITES:
+            return set()
+        return set(SUITES[suite]) - set(resolve_attacks(self.attacks) if self.attacks else ())
 
 
 def parse_attack(text: str, defaults: Mapping[str, float] | None = None) -> Attack:
@@ -60,13 +113,15 @@ def parse_attack(text: str, defaults: Mapping[str, float] | None = None) -> Atta
     try:
         return TypeAdapter(ATTACKS[name]).validate_python(settings)
     except ValidationError as error:
-        raise InputError(f"Attack '{text}': {reason(error)}.") from error
+        raise InputError(f"Attack '{text:.60}': {reason(error)}.") from error
 
 
 def resolve_attacks(
     attacks: AttackChoice | None = None, suite: str | None = None, scale: float | None = None, bias: float | None = None
 ) -> dict[str, Attack]:
     """Return a suite's attacks and the named ones, each under its key in the report."""
+    if isinstance(attacks, Mapping):
+        return (resolve_attacks(None, suite, scale, bias) if suite else {}) | dict(attacks)
     chosen = [attacks] if isinstance(attacks, str | Attack) else list(attacks or [])
     if suite is not None and suite not in SUITES:
         raise InputError(f"There is no suite '{suite}'. Choose from: {', '.join(SUITES)}.")
@@ -79,6 +134,13 @@ def resolve_attacks(
         )
         for choice in chosen
     }
+
+
+def rebuilt_attack(name: str, settings: Mapping[str, Any], own: Mapping[str, type[Attack]]) -> Attack:
+    """The attack that a report describes. `own` are the user's own kinds of attack, by name."""
+    if (kind := own.get(name) or ATTACKS.get(name)) is None:
+        raise InputError(f"The run has an attack of your own, '{name}'. Pass that object among `attacks` too.")
+    return TypeAdapter(kind).validate_python(settings)
 
 
 def _key(attack: Attack) -> str:

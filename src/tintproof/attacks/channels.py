@@ -13,6 +13,7 @@ class Identity(Attack):
 
     name = "identity"
     kind = "plausible"
+    about_color = False
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return images
@@ -24,6 +25,7 @@ class Grayscale(Attack):
 
     name = "grayscale"
     kind = "plausible"
+    in_software = True
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return images.mean(-3, keepdim=True).expand_as(images)
@@ -35,6 +37,7 @@ class BGR(Attack):
 
     name = "bgr"
     kind = "plausible"
+    in_software = True
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return images.flip(-3)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tintproof.attacks.base import require_within
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.attacks.oracle import Oracle
-from tintproof.attacks.search import Hunt, Search
+from tintproof.attacks.search import Search, SearchState
 from tintproof.attacks.sweep import per_image
+from tintproof.attacks.target import TargetModel
 from tintproof.batch import Batch
 from tintproof.color.pixels import affine, to_float
 from tintproof.color.spaces import from_hsv, to_hsv
@@ -42,11 +42,11 @@ class CCPWorst(Search):
         require_within(1, MOST_QUERIES, draws=self.draws)
         self._ccp()
 
-    def budget(self, oracle: Oracle) -> int:
+    def budget(self, model: TargetModel) -> int:
         return self.draws
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
-        hunt.ask_each(self.low + (self.high - self.low) * draws.uniform(self.draws, 3, 3))
+    def search(self, state: SearchState, draws: Draws) -> None:
+        state.ask_each(self.low + (self.high - self.low) * draws.uniform(self.draws, 3, 3))
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         return self._ccp().apply(images, parameters)
@@ -86,26 +86,26 @@ class MixSearch(_NearIdentity):
         require_within(0, MOST_QUERIES, steps=self.steps)
         require_within(1, MOST_QUERIES, queries=self.queries)
 
-    def uses_gradients(self, oracle: Oracle) -> bool:
-        return oracle.has_gradients and self.steps > 0
+    def uses_gradients(self, model: TargetModel) -> bool:
+        return model.has_gradients and self.steps > 0
 
-    def budget(self, oracle: Oracle) -> int:
-        return self.steps + 1 if self.uses_gradients(oracle) else self.queries
+    def budget(self, model: TargetModel) -> int:
+        return self.steps + 1 if self.uses_gradients(model) else self.queries
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
-        if not self.uses_gradients(hunt.oracle):
-            climb(lambda corners: hunt.ask(self.matrices(corners)), draws, self.queries)
+    def search(self, state: SearchState, draws: Draws) -> None:
+        if not self.uses_gradients(state.model):
+            climb(lambda corners: state.ask(self.matrices(corners)), draws, self.queries)
             return
         positions = torch.zeros(len(draws), 3, 3)
         for step in range(self.steps):
             descent, stage = divmod(step, len(_DESCENT) + 1)
             if stage < len(_DESCENT):
-                uphill = hunt.gradient(self.matrices(positions)).sign()
+                uphill = state.gradient(self.matrices(positions)).sign()
                 positions = (positions - _DESCENT[stage] * uphill).clamp(-1, 1)
             else:
-                hunt.ask(self.matrices(positions))
+                state.ask(self.matrices(positions))
                 positions = random_corners(draws.fork(str(descent)))
-        hunt.ask(self.matrices(positions))
+        state.ask(self.matrices(positions))
 
 
 @dataclass(frozen=True)
@@ -126,24 +126,24 @@ class UniversalMix(_NearIdentity):
     def fit_size(self) -> int:
         return self.fit_images
 
-    def budget(self, oracle: Oracle) -> int:
+    def budget(self, model: TargetModel) -> int:
         return 1
 
     @torch.no_grad()
-    def fitted(self, batches: Sequence[Batch], oracle: Oracle, draws: Draws) -> Search:
-        targets = [oracle(to_float(each.pixels)).argmax(1) if each.labels is None else each.labels for each in batches]
+    def fitted(self, batches: Sequence[Batch], model: TargetModel, draws: Draws) -> Search:
+        targets = [
+            model.task.predict(model(to_float(each.pixels))) if each.labels is None else each.labels for each in batches
+        ]
 
         def confidence(corner: Tensor) -> Tensor:
             # Smoother than accuracy, so that a few hundred images can tell neighboring corners apart.
             shifted = (to_float(self.render(each.pixels, self.matrices(corner))) for each in batches)
-            shares = (
-                oracle(images).softmax(1).gather(1, to[:, None]) for images, to in zip(shifted, targets, strict=True)
-            )
-            return torch.cat(list(shares)).mean(0).cpu()
+            shares = ((-model.task.loss(model(images), to)).exp() for images, to in zip(shifted, targets, strict=True))
+            return torch.cat(list(shares)).mean(0, keepdim=True).cpu()
 
         return _OneMatrix(self.eps, tuple(climb(confidence, draws, self.tries).flatten().tolist()))
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
+    def search(self, state: SearchState, draws: Draws) -> None:
         raise TypeError("universal-mix must be fitted first")
 
 
@@ -151,11 +151,11 @@ class UniversalMix(_NearIdentity):
 class _OneMatrix(_NearIdentity):
     position: tuple[float, ...] = ()
 
-    def budget(self, oracle: Oracle) -> int:
+    def budget(self, model: TargetModel) -> int:
         return 1
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
-        hunt.ask(self.matrices(torch.tensor(self.position).view(3, 3)).expand(len(draws), 3, 3))
+    def search(self, state: SearchState, draws: Draws) -> None:
+        state.ask(self.matrices(torch.tensor(self.position).view(3, 3)).expand(len(draws), 3, 3))
 
 
 @dataclass(frozen=True)
@@ -178,12 +178,12 @@ class HSVSearch(Search):
         require_within(0, 180, degrees=self.degrees)
         require_within(0, 1, saturation=self.saturation)
 
-    def budget(self, oracle: Oracle) -> int:
+    def budget(self, model: TargetModel) -> int:
         return self.draws
 
-    def search(self, hunt: Hunt, draws: Draws) -> None:
+    def search(self, state: SearchState, draws: Draws) -> None:
         turn, change = (2 * draws.uniform(self.draws, 2) - 1).unbind(2)
-        hunt.ask_each(torch.stack([turn * self.degrees, change * torch.linspace(0, self.saturation, self.draws)], 2))
+        state.ask_each(torch.stack([turn * self.degrees, change * torch.linspace(0, self.saturation, self.draws)], 2))
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         hue, saturation, value = to_hsv(images)

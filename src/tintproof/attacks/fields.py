@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tintproof.attacks.sweep import Dial, Level, per_image
+from tintproof.attacks.base import Level
+from tintproof.attacks.sweep import ScalarSweep, per_image
 from tintproof.color.pixels import affine
 from tintproof.color.spaces import from_linear, to_linear
 from tintproof.runtime.randomness import Draws
@@ -19,7 +20,7 @@ _VEILING_LIGHT = (0.01, 0.15, 0.22)
 
 
 @dataclass(frozen=True)
-class Stain(Dial):
+class Stain(ScalarSweep):
     """More or less hematoxylin and eosin on a slide."""
 
     name, label, limits, unchanged = "stain", "±{:.0%} stain", (0, 1), 0
@@ -39,7 +40,7 @@ class Stain(Dial):
 
 
 @dataclass(frozen=True)
-class Underwater(Dial):
+class Underwater(ScalarSweep):
     """Seen through clear sea water."""
 
     name, label, limits, unchanged = "underwater", "{:g} m", (0, 100), 0

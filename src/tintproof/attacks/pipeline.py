@@ -6,7 +6,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from tintproof.attacks.sweep import Level, Sweep
+from tintproof.attacks.base import Level
+from tintproof.attacks.sweep import Sweep
 from tintproof.color.pixels import affine
 from tintproof.color.spaces import BT601, BT709, ycbcr_matrix
 
@@ -19,6 +20,7 @@ class ChannelOrder(Sweep):
     """The channels in each wrong order."""
 
     name = "channel-order"
+    in_software = True
 
     order: tuple[Order, ...] = get_args(Order)
 
@@ -37,6 +39,7 @@ class VideoRange(Sweep):
     """Video decoded with the wrong range or matrix."""
 
     name = "video-range"
+    in_software = True
 
     mixup: tuple[Mixup, ...] = get_args(Mixup)
 

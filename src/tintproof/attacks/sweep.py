@@ -1,23 +1,17 @@
 """One shift at several strengths."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from tintproof.attacks.base import Attack, require_within
+from tintproof.attacks.base import Attack, Level, require_within
+from tintproof.errors import InputError
 from tintproof.runtime.randomness import Draws
 
-
-class Level(NamedTuple):
-    """`position` holds the settings that tell this level from the others, in their own units."""
-
-    label: str
-    position: dict[str, Any]
-    parameters: Sequence[float]
+MOST_STRENGTHS = 200
 
 
 @dataclass(frozen=True)
@@ -35,16 +29,8 @@ class Sweep(Attack):
     def sample_size(self) -> int:
         return self.images
 
-    @property
-    def neutral(self) -> dict[str, float]:
-        """The position that changes nothing, if positions are numbers. Charts are drawn over these settings."""
-        return {}
-
     @abstractmethod
     def levels(self) -> list[Level]: ...
-
-    def at(self, level: Level, draws: Draws) -> Tensor:
-        return torch.tensor(level.parameters, dtype=torch.float32).expand(len(draws), -1)
 
     def draw(self, draws: Draws) -> Tensor:
         choices = torch.stack([self.at(level, draws) for level in self.levels()])
@@ -52,7 +38,7 @@ class Sweep(Attack):
 
 
 @dataclass(frozen=True)
-class Dial(Sweep):
+class ScalarSweep(Sweep):
     """A sweep over one number. Its only setting besides `images` is the tuple of strengths."""
 
     limits: ClassVar[tuple[float, float]]
@@ -62,6 +48,7 @@ class Dial(Sweep):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_within(*self.limits, **{self._setting: getattr(self, self._setting)})
+        require_few_strengths(len(set(getattr(self, self._setting))))
 
     @property
     def neutral(self) -> dict[str, float]:
@@ -74,6 +61,11 @@ class Dial(Sweep):
     @property
     def _setting(self) -> str:
         return fields(self)[-1].name
+
+
+def require_few_strengths(count: int) -> None:
+    if count > MOST_STRENGTHS:
+        raise InputError(f"a sweep can have at most {MOST_STRENGTHS} strengths, not {count:,}")
 
 
 def per_image(parameters: Tensor) -> Tensor:

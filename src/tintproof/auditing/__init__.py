@@ -1,1 +1,1 @@
-"""Puts models, data and attacks together: the judging loop, and writing attacked images."""
+"""Puts models, data and attacks together: from a spec, through a run, to rows."""

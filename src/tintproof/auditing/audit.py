@@ -1,153 +1,236 @@
-"""An audit from start to finish: check the inputs, measure, store."""
+"""An audit from start to finish: settle the spec, run it, score its rows, store the report."""
 
 import math
-import time
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tintproof.attacks import Search
-from tintproof.attacks.catalog import AttackChoice, resolve_attacks
-from tintproof.auditing.engine import EngineChoice
-from tintproof.auditing.journal import Journal, may_replace
-from tintproof.auditing.judge import Judge
-from tintproof.auditing.measurement import Measurement
-from tintproof.auditing.plan import Plan
-from tintproof.auditing.provenance import data_info, engine_info, model_info, shared_fingerprint
-from tintproof.auditing.stopping import PrecisionTarget
-from tintproof.batch import Batch
-from tintproof.data.batches import stream_batches, without_unreadable
+from tintproof.attacks.catalog import Shifts, resolve_attacks
+from tintproof.auditing.journal import Journal, State
+from tintproof.auditing.run import Run
+from tintproof.auditing.spec import AuditSpec, Plan, economical_looks, full_sample
+from tintproof.data.batches import fingerprint_of, without_unreadable
 from tintproof.data.imageset import ImageSet
-from tintproof.data.labels import LabelOrder, LabelRules, model_labels
+from tintproof.data.labels import LabelRules
 from tintproof.data.sources import Data, load_data
-from tintproof.errors import InputError, require_at_least
+from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
+from tintproof.models.engines import Engine, EngineChoice
 from tintproof.models.loading import Model, load_model
+from tintproof.options import Running, Selection, read_options
+from tintproof.report.gate import Limits
 from tintproof.report.limits import Share, read_share
-from tintproof.report.record import Provenance, Report, Settings
-from tintproof.report.run_folder import ROWS, RUN_FOLDER, write_report
+from tintproof.report.precision import PrecisionTarget
+from tintproof.report.record import DataInfo, EngineInfo, Invocation, ModelInfo, Provenance, Report, Settings
+from tintproof.report.rows import RowReader, join_rows
+from tintproof.report.run_folder import ROWS, RUN_FOLDER, rows_digest, write_report
+from tintproof.report.scoring import score
+from tintproof.report.spec import ScoringSpec
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike
-from tintproof.runtime.progress import SILENT, Progress
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
 
+_MOST_ROWS = 500_000_000
 
-def audit(
-    model: Model,
-    data: Data,
-    out: PathLike | None = None,
-    *,
-    attacks: AttackChoice | None = None,
-    suite: str | None = None,
-    trials: int | None = None,
-    scale: float | None = None,
-    bias: float | None = None,
-    split: str | None = None,
-    limit: int | None = None,
-    precision_target: Share | None = None,
-    label_map: Mapping[str, str] | None = None,
-    label_order: LabelOrder | None = None,
-    restrict_classes: bool = False,
-    skip_unreadable: bool = False,
-    expect_accuracy: Share | None = None,
-    seed: int = 0,
-    batch_size: int | None = None,
-    workers: int | None = None,
-    device: str = "auto",
-    engine: EngineChoice = "auto",
-    distributed: bool | None = None,
-    overwrite: bool = False,
-    resume: bool = False,
-    progress: Progress = SILENT,
-) -> Report:
+
+@dataclass(frozen=True)
+class Measuring:
+    """The options that only an audit has.
+
+    Attributes:
+        precision_target: Stop once the intervals are within plus or minus this much, such as `"1%"`.
+        restrict_classes: Let the model choose only among the classes that the data has.
+        expect_accuracy: The clean accuracy that you know the model to have. Missing it is a serious finding.
+        engine: How float32's answers are computed. The default times the ways, if the job is long.
+        resume: Go on with the interrupted audit in `out`, if there is one.
+    """
+
+    precision_target: Share | None = None
+    restrict_classes: bool = False
+    expect_accuracy: Share | None = None
+    engine: EngineChoice = "auto"
+    resume: bool = False
+
+
+@dataclass(frozen=True)
+class AuditOptions:
+    shifts: Shifts
+    selection: Selection
+    labels: LabelRules
+    limits: Limits
+    measuring: Measuring
+    running: Running
+
+
+def audit(model: Model, data: Data, out: PathLike | None = None, **options: Any) -> Report:
     """Measure how a model's answers change when colors shift. The model itself is left as it was.
 
     Args:
         model: A Classifier, or anything that `load_model` takes.
         data: The result of `load_data`, or anything that it takes.
         out: A folder for report.json, rows.parquet and report.html. Without it, nothing is stored.
-        attacks: Names such as `"ccp-variable:scale=1,bias=30"`, or Attack objects. They add to `suite`.
-        trials: Full passes for each random attack; the paper makes 30. The default spends about one.
-        scale: For attacks given by name that have this setting. Likewise `bias`.
-        limit: Audit a seeded sample of this many images.
-        precision_target: Stop once the intervals are within plus or minus this much, such as `"1%"`.
-        label_map: Class names in the data, each with the model's name for that class.
-        label_order: Match classes by position instead: `"index"`, `"text"` or `"natural"`.
-        restrict_classes: Let the model choose only among the classes that the data has.
-        expect_accuracy: The clean accuracy that you know the model to have. Missing it is a serious finding.
-        engine: How float32's answers are computed. The default times the ways, if the job is long.
-        distributed: Under torchrun the ranks share the work, unless the program has a process group of its own.
-        resume: Go on with the interrupted audit in `out`, if there is one.
+        options: The fields of the groups in `AuditOptions`, such as `suite="camera"`. docs/auditing.md has them.
     """
-    started, ranks, run = time.monotonic(), Ranks.join(distributed), None if out is None else Path(out)
-    require_at_least(1, trials=trials, batch_size=batch_size)
-    chosen, rules = resolve_attacks(attacks, suite, scale, bias), LabelRules(label_map or {}, label_order)
-    expected = None if expect_accuracy is None else read_share("--expect-accuracy", expect_accuracy)
-    target = None if precision_target is None else PrecisionTarget.read(precision_target)
-    replacing = ranks.from_leader(lambda: bool(run and may_replace(run, overwrite, resume)))
+    return run_audit(model, data, None if out is None else Path(out), read_options(AuditOptions, "audit", options))
 
-    with ranks.writing(RUN_FOLDER, run, replacing) as folder:
-        everything = load_data(data, split, progress=progress)
-        images = everything.sample(limit, seed).sample(target.most_images if target else None, seed)
+
+def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions) -> Report:
+    measuring, running = options.measuring, options.running
+    ranks = Ranks.join(running.distributed)
+    expected = None if measuring.expect_accuracy is None else read_share("--expect-accuracy", measuring.expect_accuracy)
+    replacing = ranks.from_leader(lambda: bool(out and Journal(out).may_replace(running.overwrite, measuring.resume)))
+
+    with ranks.writing(RUN_FOLDER, out, replacing) as draft:
+        journal = Journal(out if out and ranks.leads else draft)
+        earlier = ranks.from_leader(lambda: journal.earlier() if measuring.resume else None)
+        everything = load_data(data, options.selection.split, progress=running.progress)
         classifier = load_model(model)
-        working = classifier.working_copy(pick_device(device))
-        outputs = working.count_outputs()
-        # Matched on the whole set, so that a sample neither hides a wrong name nor narrows the classes.
-        matches = rules.match(everything, classifier.class_spellings(), outputs)
-        if not matches and (restrict_classes or expected is not None):
-            option = "--restrict-classes" if restrict_classes else "--expect-accuracy"
-            raise InputError(f"{option} needs labeled data. Leave it out.")
-        images = without_unreadable(images, workers, progress, ranks) if skip_unreadable else images
-        batch_size = batch_size or _default_batch_size(working)
-        judge = Judge(working, batch_size, matches.values() if restrict_classes else None)
-        progress.note(f"Model: {classifier.name}, on {judge.device}")
-        progress.note(f"Preprocessing: {classifier.preprocessing}")
-        progress.note(f"Data: {images}")
-        for attack in chosen.values():
-            if isinstance(attack, Search):
-                attack.require_usable(judge.oracle())
-        prepare = classifier.preprocessing.geometry()
+        working = classifier.working_copy(pick_device(running.device))
+        spec = _settled(classifier, working.count_outputs(), everything, options, ranks, earlier)
+        running.progress.setting(f"Model: {classifier.name}, on {working.mean.device}")
+        running.progress.setting(f"Preprocessing: {classifier.preprocessing}, from {classifier.origin}")
+        running.progress.setting(f"Data: {spec.images}")
 
-        def stream(part: ImageSet, size: int) -> Iterator[Batch]:
-            batches = stream_batches(part, model_labels(part, matches), prepare, size, workers)
-            return (batch.to(judge.device) for batch in batches)
-
-        plans = {key: Plan.of(attack, len(images), trials, target) for key, attack in chosen.items()}
-        subject, fingerprint = model_info(classifier, outputs, matches), shared_fingerprint(images, ranks)
-        options: dict[str, Any] = {"seed": seed, "trials": trials, "limit": limit, "restrict_classes": restrict_classes}
-        options["precision_target"] = target.half_width if target else None
-        identity = {"model": subject.fingerprint, "data": fingerprint, "labels": sorted(matches.items()), **options}
-        identity["attacks"] = [(key, plan.settings) for key, plan in plans.items()]
-        journal = Journal(run if run and ranks.leads else folder, started)
-        measurement = Measurement(
-            judge, images, stream, plans, subject.classes, seed, ranks, journal, folder / ROWS, progress
-        )
-        state = ranks.from_leader(lambda: measurement.start(identity, resume, engine, batch_size))
-        audited = measurement.run(state, target)
+        batch_size = earlier.batch_size if earlier else running.batch_size or default_batch_size(working)
+        engine = Engine(working, batch_size, set(spec.matches.values()) if measuring.restrict_classes else None)
+        run = Run(spec, engine, journal, ranks, running)
+        if earlier:
+            journal.require_same(earlier, spec.identity)
+            running.progress.note("Resuming the interrupted audit.")
+        state = earlier or ranks.from_leader(lambda: run.new_state(batch_size, measuring.engine))
+        audited = run.work(state)
 
         def conclude() -> Report:
-            clean, results, findings = measurement.scored(state, expected)
+            join_rows(journal.parts(state), draft / ROWS)
+            observed = state.tally.observations(run.findings(batch_size))
+            journal.count_time(state)
             provenance = Provenance(
-                model=subject,
-                data=data_info(audited, fingerprint if audited is images else audited.fingerprint, matches),
-                settings=Settings(**options, batch_size=state.batch_size, device=str(judge.device), ranks=ranks.count),
-                engine=engine_info(state),
+                model=_model_info(spec),
+                data=_data_info(spec, audited, len(everything)),
+                settings=Settings(
+                    **spec.settings,
+                    seed=spec.seed,
+                    batch_size=batch_size,
+                    device=str(working.mean.device),
+                    ranks=ranks.count,
+                ),
+                engine=_engine_info(state),
+                invocation=_invocation(spec, out, options),
+                rows_sha256=rows_digest(draft / ROWS),
                 versions=software_versions(),
                 created=datetime.now(UTC),
                 seconds=state.seconds,
             )
-            return Report(images=len(audited), findings=findings, clean=clean, attacks=results, provenance=provenance)
+            scoring = ScoringSpec(working.task, spec.classes, run.attack_specs, expected, classifier.training_images)
+            return score(scoring, RowReader([draft / ROWS], working.task), observed, provenance)
 
         report = ranks.from_leader(conclude)
-        if run and ranks.leads:
-            write_report(report, folder)
+        if out and ranks.leads:
+            write_report(report, draft)
     journal.discard()
     return report
 
 
-def _default_batch_size(model: Classifier) -> int:
+def default_batch_size(model: Classifier) -> int:
     """A CPU is fastest while a batch's activations stay in its cache."""
     budget, most = (400_000, 64) if model.mean.is_cpu else (6_000_000, 512)
     return max(1, min(most, budget // math.prod(model.preprocessing.size)))
+
+
+def _settled(
+    model: Classifier, outputs: int, everything: ImageSet, options: AuditOptions, ranks: Ranks, earlier: State | None
+) -> AuditSpec:
+    measuring, running, selection = options.measuring, options.running, options.selection
+    target = None if measuring.precision_target is None else PrecisionTarget.read(measuring.precision_target)
+    # Matched on the whole set, so that a sample neither hides a wrong name nor narrows the classes.
+    matches = options.labels.match(everything, model.class_spellings(), outputs)
+    if not matches and (measuring.restrict_classes or measuring.expect_accuracy is not None):
+        option = "--restrict-classes" if measuring.restrict_classes else "--expect-accuracy"
+        raise InputError(f"{option} needs labeled data. Leave it out.")
+    images = everything.sample(selection.limit, running.seed).sample(
+        target.most_images if target else None, running.seed
+    )
+    if selection.skip_unreadable:
+        images = without_unreadable(images, running.workers, running.progress, ranks)
+    plans = _plans(options, images, target, is_version_1=bool(earlier and earlier.format_version == 1))
+    if (rows := sum(plan.looks[-1] * plan.passes for plan in plans.values())) > _MOST_ROWS:
+        raise InputError(f"This audit would make {rows:,} predictions, over {_MOST_ROWS:,}. Lower --trials or --limit.")
+    return AuditSpec(
+        model=model,
+        classes=model.class_titles(outputs, matches),
+        images=images,
+        fingerprint=fingerprint_of(images, ranks),
+        matches=matches,
+        plans=plans,
+        limits=options.limits,
+        target=target,
+        seed=running.seed,
+        settings={
+            "trials": options.shifts.trials,
+            "limit": selection.limit,
+            "restrict_classes": measuring.restrict_classes,
+            "precision_target": target and target.half_width,
+        },
+    )
+
+
+def _plans(
+    options: AuditOptions, images: ImageSet, target: PrecisionTarget | None, is_version_1: bool
+) -> dict[str, Plan]:
+    shifts, limits = options.shifts, options.limits
+    attacks, economical = shifts.resolve(), shifts.economical
+    if is_version_1:  # An audit that was interrupted then ends as it began: every strength, on its whole sample.
+        attacks, economical = resolve_attacks(shifts.attacks, shifts.suite, shifts.scale, shifts.bias), set()
+    names = {key: (key, attack.name, attack.scope, attack.kind) for key, attack in attacks.items()}
+    limits.require_applicable(names.values(), images.labels is not None)
+    plans = {}
+    for key, attack in attacks.items():
+        looks: tuple[int, ...] = full_sample(attack, len(images))
+        if key in economical and (attack.sample_size or not target):
+            looks = economical_looks(attack, len(images), limits.apply_to(*names[key]))
+        plans[key] = Plan.of(attack, looks, shifts.trials, target.matrices if target else 0)
+    return plans
+
+
+def _model_info(spec: AuditSpec) -> ModelInfo:
+    model = spec.model
+    return ModelInfo(
+        name=model.name,
+        fingerprint=spec.identity["model"],
+        preprocessing=model.preprocessing.model_dump(mode="json"),
+        preprocessing_text=str(model.preprocessing),
+        shield=model.shield is not None,
+        hardened=model.is_hardened,
+        classes=spec.classes,
+    )
+
+
+def _data_info(spec: AuditSpec, audited: int, available: int) -> DataInfo:
+    images = spec.images
+    is_whole = audited == len(images)
+    return DataInfo(
+        source=images.source,
+        form=images.form,
+        split=images.split,
+        available=available - len(images.unreadable),
+        fingerprint=spec.fingerprint.total if is_whole else images.take(spec.order[:audited]).fingerprint,
+        passed_over=dict(images.passed_over),
+        unreadable=dict(images.unreadable),
+        class_matches=dict(spec.matches),
+    )
+
+
+def _engine_info(state: State) -> EngineInfo:
+    counts = {name: state.tally.counts[name] for name in ("screened", "rescored", "overruled")}
+    return EngineInfo(name=state.tuning.engine, close_margin=state.tuning.close_margin, **counts)
+
+
+def _invocation(spec: AuditSpec, out: Path | None, options: AuditOptions) -> Invocation:
+    model, data = spec.model.arguments, spec.images.arguments
+    skipping = ["--skip-unreadable"] if options.selection.skip_unreadable else []
+    inputs = [model[0], data[0], *model[1:], *data[1:], *options.labels.arguments, *skipping] if model and data else []
+    selection = ["--split", spec.images.split] if spec.images.split else []
+    selection += ["--restrict-classes"] if options.measuring.restrict_classes else []
+    return Invocation(inputs=inputs, selection=selection, run=out and str(out))

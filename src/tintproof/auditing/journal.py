@@ -1,32 +1,31 @@
 """The saved state of an unfinished audit."""
 
 import json
-import shutil
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from tintproof.auditing.engine import Tuning
 from tintproof.auditing.tally import Tally
-from tintproof.errors import InputError, differences, reason
-from tintproof.report.rows import join_rows, write_rows
+from tintproof.errors import InputError, differences
+from tintproof.models.engines import Tuning
+from tintproof.report.rows import read_rows, write_rows
 from tintproof.report.run_folder import RUN_FOLDER
-from tintproof.runtime.files import atomic_file
-from tintproof.runtime.reading import read_json
-from tintproof.runtime.versions import require_known_format
+from tintproof.runtime.files import atomic_file, draft_of, in_the_way, is_signed
+from tintproof.runtime.reading import read_stored
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER, STATE = ".progress", "state.json"
 
 
 class State(BaseModel):
     """A file of rows counts only once `parts` includes it, so a kill between two writes loses nothing else."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2]
     settings: dict[str, Any]
     batch_size: int
     tuning: Tuning
@@ -35,40 +34,43 @@ class State(BaseModel):
     tally: Tally = Tally()
 
 
-def may_replace(out: Path, overwrite: bool, resume: bool) -> bool:
-    """Refuse a folder that is in use. An audit that was started over a finished one may resume over it too."""
-    unfinished = (out / FOLDER / STATE).exists()
-    if unfinished and not (overwrite or resume):
-        raise InputError(f"{out} holds an unfinished audit. Pass --resume to go on, or --overwrite to start over.")
-    RUN_FOLDER.require_writable(out, overwrite or unfinished)
-    return overwrite or unfinished
-
-
 class Journal:
     """Kept by the leader, in the run's folder, until the report is written."""
 
-    def __init__(self, out: Path, started: float) -> None:
-        self._folder, self._clock = out / FOLDER, started
+    def __init__(self, out: Path) -> None:
+        self._out, self._folder, self._clock = out, out / FOLDER, time.monotonic()
 
-    def earlier(self, settings: Mapping[str, Any]) -> State | None:
-        """The state that an interrupted audit left, which must have had these settings."""
-        if not (path := self._folder / STATE).exists():
-            return None
-        stored = read_json(path)
-        require_known_format(path, stored.get("format_version"), FORMAT_VERSION)
-        try:
-            state = State.model_validate(stored)
-        except ValidationError as error:
-            raise InputError(f"{path} is damaged ({reason(error)}). Start over with --overwrite alone.") from error
-        if changes := differences(state.settings, json.loads(json.dumps(settings))):
+    def may_replace(self, overwrite: bool, resume: bool) -> bool:
+        """Refuse a folder that is in use. An audit that was started over a finished one may resume over it too."""
+        unfinished = (self._folder / STATE).exists()
+        is_ours = is_signed(self._folder / STATE, b'"tuning":') or self._part(0).exists()
+        if self._folder.is_file() or (unfinished and not is_ours):
+            raise in_the_way(self._folder / STATE if unfinished else self._folder)
+        if unfinished and not (overwrite or resume):
             raise InputError(
-                f"{self._folder.parent} holds an unfinished audit with other settings ({changes}). "
-                "Repeat the earlier command with --resume, or start over with --overwrite alone."
+                f"{self._out} holds an unfinished audit. Pass --resume to go on, or --overwrite to start over."
             )
+        RUN_FOLDER.require_writable(self._out, overwrite or unfinished)
+        return overwrite or unfinished
+
+    def earlier(self) -> State | None:
+        """The state that an interrupted audit left."""
+        if not (self._folder / STATE).exists():
+            return None
+        state = read_stored(self._folder / STATE, State, "Start over with --overwrite alone.", FORMAT_VERSION)
+        for part in self.parts(state):
+            read_rows([part])
         return state
 
+    def require_same(self, state: State, settings: Mapping[str, Any]) -> None:
+        if changes := differences(state.settings, json.loads(json.dumps(settings))):
+            raise InputError(
+                f"{self._out} holds an unfinished audit with other settings ({changes}). "
+                "Repeat the earlier command with --resume, or start over with --overwrite alone."
+            )
+
     def record(self, state: State, results: Sequence[tuple[Tally, pa.Table]]) -> None:
-        if not any(tally.units for tally, _ in results):
+        if not any(len(rows) for _, rows in results):
             return
         with atomic_file(self._part(state.parts)) as draft:
             write_rows(pa.concat_tables(rows for _, rows in results), draft)
@@ -83,12 +85,18 @@ class Journal:
         now = time.monotonic()
         state.seconds, self._clock = state.seconds + now - self._clock, now
 
-    def copy_rows(self, state: State, path: Path) -> None:
-        join_rows([self._part(number) for number in range(state.parts)], path)
+    def parts(self, state: State) -> list[Path]:
+        return [self._part(number) for number in range(state.parts)]
 
     def discard(self) -> None:
-        (self._folder / STATE).unlink(missing_ok=True)  # First, so that a kill leaves no state without its rows.
-        shutil.rmtree(self._folder, ignore_errors=True)
+        """Remove the journal's own files, and nothing else that lies in a folder of this name."""
+        parts = [path for path in self._folder.glob("rows-*.parquet") if path.stem[5:].isdecimal()]
+        # The state goes first, so that a kill leaves none without its rows.
+        for path in (self._folder / STATE, *parts, self._part(len(parts))):
+            path.unlink(missing_ok=True)
+            draft_of(path).unlink(missing_ok=True)
+        with suppress(OSError):
+            self._folder.rmdir()
 
     def _part(self, number: int) -> Path:
         return self._folder / f"rows-{number}.parquet"

@@ -1,52 +1,76 @@
-"""--precision-target: when an audit has seen enough images."""
+"""Which strengths need more images: those on which the verdict, the working range or a gate's limit still hangs.
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+It is a function of the rows so far, so a resumed audit and every rank decide alike.
+"""
 
-from tintproof.errors import InputError
-from tintproof.report.limits import Share, read_share
-from tintproof.report.rows import Outcomes
-from tintproof.report.statistics import Estimate, difference, rate
+from collections.abc import Mapping
 
-_FIRST_LOOK = 200
-_LOOK_DIGITS = (1, 1.5, 2, 3, 4, 5, 6, 7, 8)
+import numpy as np
 
+from tintproof.auditing.spec import AuditSpec, Conditions
+from tintproof.report.gate import Limits
+from tintproof.report.record import Measured
+from tintproof.report.tolerance import rays, tolerated, tone_of, tone_of_attack, tone_of_class, within_tolerance
 
-@dataclass(frozen=True)
-class PrecisionTarget:
-    """The rule looks at the intervals' widths and never at where they lie, and only at round image counts."""
-
-    half_width: float
-
-    @classmethod
-    def read(cls, given: Share) -> "PrecisionTarget":
-        if not (half_width := read_share("--precision-target", given, ceiling=True)):
-            raise InputError("--precision-target must be above 0, such as 1% for intervals of ±1 point.")
-        return cls(half_width)
-
-    @property
-    def most_images(self) -> int:
-        """Enough for the noisiest figure there can be: a difference that is +1 or -1 with equal odds."""
-        return math.ceil(4.5 / self.half_width**2)
-
-    @property
-    def matrices(self) -> int:
-        """So many that a deviation of 6 points between them takes up under half of the width."""
-        return math.ceil((0.25 / self.half_width) ** 2)
-
-    def looks(self, least: int, available: int) -> list[int]:
-        counts = (int(digit * 10**power) for power in range(2, 10) for digit in _LOOK_DIGITS)
-        return [count for count in counts if max(least, _FIRST_LOOK) <= count < available]
-
-    def is_met(self, outcomes: Iterable[Outcomes]) -> bool:
-        estimates = (estimate for each in outcomes for estimate in _headline(each))
-        return all(estimate.high - estimate.low <= 2 * self.half_width for estimate in estimates)
+# Once a model is known to break, more than this adds little to where and by how much.
+_ENOUGH_FOR_THE_DETAILS = 800
+_FEWEST_OF_EACH_CLASS = 5
 
 
-def _headline(outcomes: Outcomes) -> Iterator[Estimate]:
-    design = outcomes.design
-    yield rate(outcomes.flipped, design)
-    if outcomes.labels is not None:
-        yield rate(outcomes.right, design)
-        yield difference(outcomes.right_when_clean, outcomes.right, design)
+def still_open(
+    results: Mapping[str, Measured], running: Conditions, limits: Limits, images: int, classes_seen: bool
+) -> Conditions:
+    """`results` are those of every attack that may stop early, after the first `images`."""
+    camera = {key: result for key, result in results.items() if result.scope == "camera"}
+    broken = [key for key, result in camera.items() if tone_of_attack(result) == "bad"]
+    headline = max(broken, key=lambda key: camera[key].harm[1][0], default=None)
+    remaining = {}
+    for key, passes in running.items():
+        result = results[key]
+        wanted = _open_for_the_gate(key, result, limits, classes_seen)
+        if key in camera and not broken:
+            wanted |= _open_for_the_verdict(result, classes_seen)
+        elif key in camera and images < _ENOUGH_FOR_THE_DETAILS:
+            wanted |= _open_edges(result) | ({result.sweep.worst} if result.sweep and key == headline else set())
+        # An attack without strengths goes on with all of its trials, or with none.
+        remaining[key] = [number for number in passes if (number if result.sweep else 0) in wanted]
+    return remaining
+
+
+def has_seen_every_class(spec: AuditSpec, images: int) -> bool:
+    """Nothing may be cleared before a rare class has had its chance to fail."""
+    if (labels := spec.images.labels) is None:
+        return True
+    sizes = np.bincount(labels)
+    seen = np.bincount(labels[spec.order[:images]], minlength=len(sizes))
+    return bool((seen >= np.minimum(sizes, _FEWEST_OF_EACH_CLASS)).all())
+
+
+def _open_for_the_verdict(result: Measured, classes_seen: bool) -> set[int]:
+    if not classes_seen or tone_of_class(result.weakest_class, tolerated(result)) != "good":
+        return set(range(len(result.parts)))
+    return {at for at, part in enumerate(result.parts) if tone_of(part) != "good"}
+
+
+def _open_for_the_gate(key: str, result: Measured, limits: Limits, classes_seen: bool) -> set[int]:
+    checks = list(limits.on_attack(key, result))
+    if not checks or any(check.outcome == "failed" for check in checks):
+        return set()
+    undecided = {
+        at
+        for at, part in enumerate(result.parts)
+        if any(check.outcome != "passed" for check in limits.on_part(key, result, part))
+    }
+    doubts_a_class = not undecided and any(check.outcome != "passed" for check in checks)
+    return set(range(len(result.parts))) if doubts_a_class or not classes_seen else undecided
+
+
+def _open_edges(result: Measured) -> set[int]:
+    """On each side of neutral, the last strength that seems to hold and the first that does not."""
+    if not (sweep := result.sweep):
+        return set()
+    edges = set()
+    for ray in rays(sweep):
+        holding = len(within_tolerance(sweep, ray))
+        edges.update(ray[max(0, holding - 1) : holding + 1])
+    return {at for at in edges if tone_of(sweep.levels[at]) == "unclear"}

@@ -1,33 +1,125 @@
-"""What an audit gathers besides rows. Tallies add up to the same in any order."""
+"""What an audit keeps of the pixels, besides its rows: histograms, and a few broken images."""
 
+import base64
+import io
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
 from pydantic import BaseModel, Field
+from torch import Tensor
 
-from tintproof.auditing.gallery import Kept, merged
+from tintproof.report.record import Example, Finding, Histogram, View
+from tintproof.report.rows import title_of
+from tintproof.report.spec import Observations
+from tintproof.report.statistics import Indices
+from tintproof.runtime.randomness import Draws
 
-Levels = list[list[int]]
+Levels = list[list[int]]  # For each channel, how many values fall in each range of levels.
+
+_EXAMPLES = 4
+_THUMBNAIL_SIDE = 160
+_BITS_DROPPED = 3
+_BINS = 256 >> _BITS_DROPPED
+_HISTOGRAM_SIDE = 16
+
+
+class Seen(NamedTuple):
+    """A batch's pixels, clean or attacked, and what the model said of them."""
+
+    pixels: Tensor
+    predictions: Indices
+    confidences: NDArray[np.float32]
+
+    def at(self, rows: Indices) -> "Seen":
+        if len(rows) == len(self.pixels):
+            return self
+        return Seen(self.pixels[rows], self.predictions[rows], self.confidences[rows])
 
 
 class Tally(BaseModel):
-    units: set[int] = Field(default_factory=set)
+    """Tallies add up to the same in any order. So the examples are those with the lowest random keys."""
+
     counts: Counter[str] = Field(default_factory=Counter)
-    # For each attack, how many values fall in each range of levels: when clean, and after each strength.
     before: dict[str, Levels] = Field(default_factory=dict)
     after: dict[str, dict[int, Levels]] = Field(default_factory=dict)
-    examples: dict[str, Kept] = Field(default_factory=dict)
+    examples: dict[str, dict[int, Example]] = Field(default_factory=dict)
 
     def add(self, other: "Tally") -> None:
-        self.units |= other.units
         self.counts.update(other.counts)
         for key, levels in other.before.items():
-            self.before[key] = _sum(self.before.get(key), levels)
-            strengths = self.after.setdefault(key, {})
+            self.count_before(key, levels)
             for strength, after in other.after[key].items():
-                strengths[strength] = _sum(strengths.get(strength), after)
-        for key, kept in other.examples.items():
-            self.examples[key] = merged(self.examples.get(key, {}), kept)
+                self.count_after(key, strength, after)
+        for key, examples in other.examples.items():
+            self.examples[key] = dict(sorted((self.examples.get(key, {}) | examples).items())[:_EXAMPLES])
+
+    def count_before(self, key: str, levels: Levels) -> None:
+        self.before[key] = np.add(self.before.get(key, 0), levels).tolist()
+
+    def count_after(self, key: str, strength: int, levels: Levels) -> None:
+        strengths = self.after.setdefault(key, {})
+        strengths[strength] = np.add(strengths.get(strength, 0), levels).tolist()
+
+    def observations(self, findings: list[Finding]) -> Observations:
+        return Observations(
+            findings=findings,
+            gray_images=self.counts["gray images"],
+            examples={key: [each for _, each in sorted(self.examples.get(key, {}).items())] for key in self.before},
+            histograms_before={key: _as_histogram(levels) for key, levels in self.before.items()},
+            histograms_after={
+                key: {strength: _as_histogram(levels) for strength, levels in strengths.items()}
+                for key, strengths in self.after.items()
+            },
+        )
 
 
-def _sum(one: Levels | None, other: Levels) -> Levels:
-    return [list(map(sum, zip(*planes, strict=True))) for planes in zip(one, other, strict=True)] if one else other
+class Gallery:
+    """A seeded sample of the images that one attack broke, each at the mildest shift that broke it."""
+
+    def __init__(self, seed: int, attack: str, class_titles: Sequence[str]) -> None:
+        self._seed, self._purpose, self._titles = seed, f"gallery/{attack}", class_titles
+        self.kept: dict[int, Example] = {}
+
+    def offer(
+        self, ids: Sequence[str], trials: Indices, distances: NDArray[np.float32], clean: Seen, attacked: Seen
+    ) -> None:
+        """`distances` is NaN for the images that did not break."""
+        broken = np.flatnonzero(~np.isnan(distances)).tolist()
+        keys = Draws.keyed(self._seed, self._purpose, 0, [ids[row] for row in broken]).keys().tolist()
+        for key, row in sorted(zip(keys, broken, strict=True))[:_EXAMPLES]:
+            distance = float(distances[row])
+            if key in self.kept and self.kept[key].delta_e <= distance:
+                continue
+            if len(self.kept) < _EXAMPLES or key <= max(self.kept):
+                views = {"original": self._view(clean, row), "attacked": self._view(attacked, row)}
+                self.kept[key] = Example(image_id=ids[row], trial=int(trials[row]), delta_e=distance, **views)
+            if len(self.kept) > _EXAMPLES:
+                del self.kept[max(self.kept)]
+
+    def _view(self, seen: Seen, row: int) -> View:
+        picture = Image.fromarray(seen.pixels[row].permute(1, 2, 0).cpu().numpy())
+        picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        # No chroma subsampling: color is what the reader came to see.
+        picture.save(jpeg := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+        return View(
+            prediction=title_of(seen.predictions[row], self._titles),
+            confidence=float(seen.confidences[row]),
+            jpeg_base64=base64.b64encode(jpeg.getvalue()).decode(),
+        )
+
+
+def count_levels(pixels: Tensor) -> Levels:
+    """Over a grid of about 16x16 pixels in each image."""
+    down, across = (max(1, side // _HISTOGRAM_SIDE) for side in pixels.shape[-2:])
+    planes = (pixels[..., ::down, ::across].cpu() >> _BITS_DROPPED).transpose(0, 1).flatten(1)
+    return torch.stack([plane.bincount(minlength=_BINS) for plane in planes]).tolist()
+
+
+def _as_histogram(counts: Levels) -> Histogram:
+    red, green, blue = (np.divide(counts, sum(counts[0]))).round(5).tolist()
+    return Histogram(red=red, green=green, blue=blue)

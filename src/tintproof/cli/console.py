@@ -1,8 +1,10 @@
 """What the terminal shows while a command runs, and how the command ends."""
 
 import functools
+import io
 import logging
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -11,13 +13,13 @@ from typing import ParamSpec, Self
 
 import typer
 from rich import progress as bars
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 
 from tintproof.errors import InputError, LostRank
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.text import plain
 
-# 1 is kept for a model that fails the gate, so that a script never takes a crash for a result.
+# 1 is kept for a model that fails the gate or cannot be hardened, so that a script never takes a crash for a result.
 FAILED, BAD_INPUT, UNDECIDED, CRASHED, INTERRUPTED = 1, 2, 3, 70, 130
 
 _SECONDS_BETWEEN_LOG_LINES = 30
@@ -32,7 +34,7 @@ def is_leader() -> bool:
 
 
 def show(result: RenderableType) -> None:
-    Console(highlight=False, quiet=not is_leader()).print(result)
+    Console(highlight=False, quiet=not is_leader()).print(result, crop=False)
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:
@@ -50,6 +52,9 @@ def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, N
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         # The hub client logs each retry. If they all fail, our one message says so.
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):  # A class may have a name that the console's code page lacks.
+                stream.reconfigure(errors="backslashreplace")
         try:
             command(*args, **kwargs)
         except typer.Exit:
@@ -73,13 +78,24 @@ def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, N
     return guarded
 
 
-class TerminalProgress(Progress):
-    """A bar with the time left or, in a log file, a line now and then."""
+class _Bar(bars.Progress):
+    settings: tuple[str, ...] = ()
 
-    def __init__(self, stderr: bool = True) -> None:
+    def get_renderable(self) -> RenderableType:
+        return Group(*(plain(line, "dim") for line in self.settings), super().get_renderable())
+
+
+class TerminalProgress(Progress):
+    """A bar with the time left or, in a log file, a line now and then.
+
+    With `settings_last`, the job's settings are shown beside the bar, and printed only after its result.
+    """
+
+    def __init__(self, stderr: bool = True, settings_last: bool = False) -> None:
         columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
         console = Console(stderr=stderr, quiet=not is_leader())
-        self._bar = bars.Progress(
+        self._settings_last = settings_last
+        self._bar = _Bar(
             *columns,
             bars.TimeRemainingColumn(),
             "left",
@@ -96,6 +112,18 @@ class TerminalProgress(Progress):
 
     def __exit__(self, *exception: object) -> None:
         self._bar.stop()
+        for line in self._bar.settings:
+            self.note(line)
+
+    def finish(self, result: RenderableType) -> None:
+        self._bar.stop()
+        show(result)
+
+    def setting(self, text: str) -> None:
+        if self._settings_last:
+            self._bar.settings += (text,)
+        else:
+            self.note(text)
 
     def note(self, text: str) -> None:
         self._bar.console.print(plain(text), soft_wrap=True)

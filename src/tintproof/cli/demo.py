@@ -1,7 +1,7 @@
 """A first look: a real model, bundled photos, before and after the shipped shield."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -22,17 +22,16 @@ def demo(
     device: o.Device = "auto",
 ) -> None:
     """Audit a real model on bundled photos, then shield it and audit again."""
-    from tintproof.models.folder import AUDITS
     from tintproof.report.run_folder import PAGE
     from tintproof.report.terminal import comparison_view, report_view
 
+    model, before = tintproof.load_model(MODEL), out / "before"
+    options: dict[str, Any] = {"suite": "quick", "trials": TRIALS, "device": device, "overwrite": overwrite}
     with TerminalProgress() as progress:
-        result = tintproof.harden(
-            MODEL, out=out, eval_data=PHOTOS, trials=TRIALS, device=device, overwrite=overwrite, progress=progress
-        )
-    before = out / AUDITS / "before"
+        report = tintproof.audit(model, PHOTOS, before, progress=progress, **options)
+        result = tintproof.harden(model, out=out / "shielded", eval_data=PHOTOS, progress=progress, **options)
     heading(f"{MODEL} as published")
-    show(report_view(tintproof.load_report(before)))
+    show(report_view(report))
     if result.comparison:
         heading("The same model behind tintproof's shield")
         show(comparison_view(result.comparison))

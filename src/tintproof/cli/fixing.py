@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Exit, Option
 
 import tintproof
 from tintproof.cli import options as o
-from tintproof.cli.console import TerminalProgress, say, show
+from tintproof.cli.console import FAILED, TerminalProgress, say
 from tintproof.cli.groups import (
     AttackOptions,
     DataOptions,
@@ -15,22 +15,27 @@ from tintproof.cli.groups import (
     ModelOptions,
     PreprocessingOptions,
     RunningOptions,
+    as_typed,
 )
+from tintproof.errors import NoSafeModel
 
 Out = Annotated[Path, Option(metavar="FOLDER", help="The model folder to write. The same command resumes.")]
 
 
 def harden(
+    context: Context,
     model: o.Model,
-    data: Annotated[
-        str | None, Argument(metavar="[DATA]", help="Training images. Without them, use the shipped shield.")
-    ] = None,
+    data: Annotated[str | None, Argument(metavar="[DATA]", help="Training images, with or without labels.")] = None,
     *,
     out: Out,
+    from_run: Annotated[
+        Path | None, Option("--from", metavar="RUN", help="The audit to answer. The default is to make one.")
+    ] = None,
+    max_clean_drop: Annotated[str, Option(metavar="1%", help="The clean accuracy that the result may cost.")] = "1%",
     method: Annotated[
-        Literal["shield", "finetune", "both"],
-        Option(help="A color corrector in front of the untouched model, a fine-tune, or both."),
-    ] = "shield",
+        Literal["auto", "shield", "finetune", "both"],
+        Option(help="shield corrects colors in front of the untouched model. auto also tries a fine-tune."),
+    ] = "auto",
     overwrite: o.Overwrite = False,
     loading: ModelOptions,
     reading: DataOptions,
@@ -43,30 +48,44 @@ def harden(
     attacking: AttackOptions,
     running: RunningOptions,
 ) -> None:
-    """Make a model withstand color shifts, and audit it before and after."""
+    """Fix what an audit finds. Exits with 1, and writes no model, if nothing does better without harm."""
+    from tintproof.models.manifest import read_manifest
+    from tintproof.report.commands import shell_line
     from tintproof.report.terminal import comparison_view
 
-    with TerminalProgress() as progress:
-        result = tintproof.harden(
-            loading.load(model),
-            None if data is None else reading.open(data, progress),
-            out=out,
-            method=method,
-            augment=augment,
-            recipe=recipe,
-            epochs=epochs,
-            eval_data=None if eval_data is None else reading.open(eval_data, progress),
-            eval_limit=eval_limit,
-            overwrite=overwrite,
-            progress=progress,
-            **reading.keywords() | labels.keywords() | attacking.keywords() | running.keywords(),
-        )
-    if result.comparison:
-        show(comparison_view(result.comparison))
-    say(result.note)
-    say(f"Model: {out}")
+    try:
+        with TerminalProgress(settings_last=True) as progress:
+            result = tintproof.harden(
+                loading.load(model),
+                None if data is None else reading.open(data, progress),
+                out=out,
+                method=method,
+                from_run=from_run,
+                max_clean_drop=max_clean_drop,
+                augment=augment,
+                recipe=recipe,
+                epochs=epochs,
+                eval_data=None if eval_data is None else reading.open(eval_data, progress),
+                eval_limit=eval_limit,
+                overwrite=overwrite,
+                progress=progress,
+                **reading.keywords() | labels.keywords() | attacking.keywords() | running.keywords(),
+            )
+            progress.finish(comparison_view(result.comparison) if result.comparison else "")
+    except NoSafeModel as refusal:
+        say(f"No model was written. {refusal}", "bold yellow")
+        if refusal.retry_with:
+            say(f"  {shell_line(*as_typed(context, refusal.retry_with))}")
+        raise Exit(FAILED) from refusal
+    for line in (f"The result is {result.choice}.", result.note, *result.remarks, f"Model: {out}"):
+        say(line)
     if result.page:
         say(f"Comparison: {result.page}")
+    manifest = read_manifest(out)
+    reopening = [model, "--weights", out] if manifest and manifest.base == "weights" else [out]
+    images = [eval_data or data or "DATA", *reading.layout().arguments]
+    say("Audit it, for a verdict and a run to gate on:")
+    say(f"  {shell_line('audit', *reopening, *images, *labels.arguments(), '--out', f'{out}-audit')}")
 
 
 def train(
@@ -81,6 +100,7 @@ def train(
     overwrite: o.Overwrite = False,
     preparing: PreprocessingOptions,
     reading: DataOptions,
+    label_map: o.LabelMap = None,
     recipe: o.Recipe = None,
     epochs: o.Epochs = None,
     augment: o.Augment = None,
@@ -95,6 +115,7 @@ def train(
             reading.open(data, progress),
             out,
             defense=defense,
+            label_map=LabelOptions(label_map).keywords()["label_map"],
             augment=augment or (),
             scale=scale,
             bias=bias,

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Any
+
+from typer import Context
 
 import tintproof
 from tintproof.cli import options as o
@@ -12,8 +14,8 @@ from tintproof.errors import InputError
 from tintproof.runtime.progress import Progress
 
 if TYPE_CHECKING:
+    from tintproof.data.layout import Layout
     from tintproof.data.source import Source
-    from tintproof.report.gate import Gate
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -38,11 +40,27 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
+def as_typed(context: Context, changes: Mapping[str, str]) -> list[str]:
+    """The running command's own arguments, with some options changed."""
+    words = [str(context.info_name)]
+    for parameter in context.command.params:
+        value, option = context.params.get(str(parameter.name)), parameter.opts[0]
+        if value in (None, parameter.default) or option in changes:
+            continue
+        if isinstance(value, bool):
+            words.append(option if value else parameter.secondary_opts[0])
+            continue
+        for each in value if isinstance(value, list | tuple) else [value]:
+            words += [option, str(each)] if option.startswith("--") else [str(each)]
+    return [*words, *(word for change in changes.items() for word in change)]
+
+
 @dataclass(frozen=True)
 class PreprocessingOptions:
     size: o.Size = None
     mean: o.Mean = None
     std: o.Std = None
+    resize: o.Resize = None
     crop_fraction: o.CropFraction = None
     crop_mode: o.CropMode = None
     interpolation: o.Interpolation = None
@@ -59,11 +77,15 @@ class ModelOptions(PreprocessingOptions):
     weights: o.Weights = None
     classes: o.Classes = None
     outputs: o.Outputs = None
+    output_name: o.OutputName = None
+    weights_key: o.WeightsKey = None
+    transform_input: o.TransformInput = None
     config: o.Config = None
 
     def load(self, model: str) -> "tintproof.Classifier":
-        told: dict[str, Any] = {"classes": self.classes, "outputs": self.outputs, "config": self.config}
-        return tintproof.load_model(model, self.weights, preprocessing=self.preprocessing(), **told)
+        own = {field.name for field in fields(self)} - {field.name for field in fields(PreprocessingOptions)}
+        told = {name: getattr(self, name) for name in own}
+        return tintproof.load_model(model, preprocessing=self.preprocessing(), **told)
 
 
 @dataclass(frozen=True)
@@ -71,13 +93,24 @@ class DataOptions:
     split: o.Split = None
     limit: o.Limit = None
     no_labels: o.NoLabels = False
+    format: o.Format = None
+    image_column: o.ImageColumn = None
     label_column: o.LabelColumn = None
+    split_column: o.SplitColumn = None
+    group_column: o.GroupColumn = None
+    bit_depth: o.BitDepth = None
     skip_unreadable: o.SkipUnreadable = False
+
+    def layout(self) -> "Layout":
+        from tintproof.data.layout import Layout
+
+        told = {field.name: getattr(self, field.name) for field in fields(Layout) if field.name != "labeled"}
+        return Layout(labeled=not self.no_labels, **told)
 
     def open(self, data: str, progress: Progress) -> "Source":
         from tintproof.data.sources import open_data
 
-        return open_data(data, labeled=not self.no_labels, label_column=self.label_column, progress=progress)
+        return open_data(data, self.layout(), progress=progress)
 
     def keywords(self) -> dict[str, Any]:
         return {"split": self.split, "limit": self.limit, "skip_unreadable": self.skip_unreadable}
@@ -97,6 +130,11 @@ class LabelOptions:
             "label_map": {ours.strip(): theirs.strip() for ours, _, theirs in pairs},
             "label_order": self.label_order,
         }
+
+    def arguments(self) -> list[str]:
+        from tintproof.data.labels import LabelRules
+
+        return LabelRules(**self.keywords()).arguments
 
 
 class _Keywords:
@@ -124,14 +162,15 @@ class RunningOptions(_Keywords):
 
 
 @dataclass(frozen=True)
-class GateOptions:
+class GateOptions(_Keywords):
     max_drop: o.MaxDrop = None
     min_accuracy: o.MinAccuracy = None
     max_flip_rate: o.MaxFlipRate = None
     baseline: o.Baseline = None
     max_regression: o.MaxRegression = None
 
-    def read(self) -> "Gate":
-        from tintproof.report.gate import Gate
+    def __bool__(self) -> bool:
+        return any(asdict(self).values())
 
-        return Gate.read(**asdict(self))
+    def limits(self) -> dict[str, Any]:
+        return {"max_drop": self.max_drop, "min_accuracy": self.min_accuracy, "max_flip_rate": self.max_flip_rate}

@@ -8,10 +8,10 @@ from typer import Argument, Option
 import tintproof
 from tintproof.cli import options as o
 from tintproof.cli.console import TerminalProgress, heading, is_leader, say, show
-from tintproof.cli.gating import enforce
+from tintproof.cli.gating import gate
 from tintproof.cli.groups import AttackOptions, DataOptions, GateOptions, LabelOptions, ModelOptions, RunningOptions
 from tintproof.errors import typed
-from tintproof.runtime.files import atomic_file, require_apart, require_free
+from tintproof.runtime.files import atomic_file, require_apart, require_replaceable
 
 
 def audit(
@@ -31,6 +31,7 @@ def audit(
         str | None, o.option("Data", "Stop once the intervals are within ± this much.", metavar="1%")
     ] = None,
     attacking: AttackOptions,
+    full_budget: o.FullBudget = False,
     expect_accuracy: Annotated[
         str | None, o.option("Gate", "The clean accuracy that the model should have.", metavar="93%")
     ] = None,
@@ -42,21 +43,20 @@ def audit(
     ] = "auto",
 ) -> None:
     """Measure how a model's answers change when colors shift."""
-    from tintproof.attacks import resolve_attacks
+    from tintproof.report.gate import allowed_regression
     from tintproof.report.run_folder import PAGE
     from tintproof.report.terminal import report_view
 
-    limits = gating.read()
-    chosen = resolve_attacks(attacking.attacks, attacking.suite, attacking.scale, attacking.bias).items()
+    allowed_regression(gating.baseline, gating.max_regression)  # Fails now, and not after the audit.
     if gating.baseline:
         require_apart(out, gating.baseline)
-    with TerminalProgress() as progress:
-        images = tintproof.load_data(reading.open(data, progress), reading.split)
-        limits.require_applicable(((key, each.name, each.kind) for key, each in chosen), images.labels is not None)
+    with TerminalProgress(settings_last=True) as progress:
+        images = reading.open(data, progress)
         report = tintproof.audit(
             loading.load(model),
             images,
             out,
+            full_budget=full_budget or bool(gating.baseline),
             precision_target=precision_target,
             restrict_classes=restrict_classes,
             expect_accuracy=expect_accuracy,
@@ -64,12 +64,12 @@ def audit(
             overwrite=overwrite,
             resume=resume,
             progress=progress,
-            **reading.keywords() | labels.keywords() | attacking.keywords() | running.keywords(),
+            **reading.keywords() | labels.keywords() | attacking.keywords() | gating.limits() | running.keywords(),
         )
-    show(report_view(report))
+        progress.finish(report_view(report))
     say(f"Report: {out / PAGE}")
-    if limits and is_leader():
-        enforce(limits, out)
+    if gating and is_leader():
+        gate(out, gating)
 
 
 def compare(
@@ -80,14 +80,14 @@ def compare(
 ) -> None:
     """Show the paired differences between two runs."""
     from tintproof.report.page import comparison_page
-    from tintproof.report.run_folder import COMPARISON_PAGE, run_folder
+    from tintproof.report.run_folder import COMPARISON_PAGE, PAGE, REPORT, ROWS, is_comparison_page, run_folder
     from tintproof.report.terminal import comparison_view
 
-    if out is not None:
-        require_free(out, overwrite)
     comparison = tintproof.compare(before, after)
-    show(comparison_view(comparison))
     page = out or run_folder(after) / COMPARISON_PAGE
+    require_apart(page, *(run_folder(run) / name for run in (before, after) for name in (REPORT, ROWS, PAGE)))
+    require_replaceable(page, is_comparison_page, overwrite or out is None)
+    show(comparison_view(comparison))
     with atomic_file(page) as draft:
         draft.write_text(comparison_page(comparison), "utf-8")
     say(f"Comparison: {page}")

@@ -42,19 +42,32 @@ Interpolation = Annotated[str | None, option("Model", "bilinear (the default), b
 InputRange = Annotated[int | None, option("Model", "What white is before the mean: 1 or 255.", metavar="N")]
 Channels = Annotated[str | None, option("Model", "The order that the model takes: rgb or bgr.", metavar="ORDER")]
 Outputs = Annotated[str | None, option("Model", "logits or probabilities, if told apart wrongly.", metavar="KIND")]
+Resize = Annotated[str | None, option("Model", "The side before the crop, in pixels, as 256.", metavar="N")]
+OutputName = Annotated[str | None, option("Model", "Which of several outputs has the scores.", metavar="NAME")]
+WeightsKey = Annotated[
+    str | None, option("Model", "Which of a checkpoint's weights, as state_dict_ema.", metavar="KEY")
+]
+TransformInput = Annotated[bool | None, option("Model", "What torchvision's GoogLeNet or Inception was built with.")]
 Config = Annotated[Path | None, option("Model", "A TOML file of preprocessing, classes and outputs.", metavar="FILE")]
 
 Data = Annotated[
     str,
     Argument(
         metavar="DATA",
-        help="A folder, a CSV manifest, an archive, parquet, an image, a hub id, cifar10, caltech256 or tiny-imagenet.",
+        help="A folder, a table, an archive, parquet, an image, a hub id, cifar10, caltech256 or tiny-imagenet.",
     ),
 ]
 Split = Annotated[str | None, option("Data", "The split to use.", metavar="NAME")]
 Limit = Annotated[int | None, option("Data", "Use a seeded sample of this many images.", metavar="N")]
 NoLabels = Annotated[bool, option("Data", "Ignore the data's labels.", "--no-labels")]
 LabelColumn = Annotated[str | None, option("Data", "Where a table has its labels.", metavar="NAME")]
+Format = Annotated[
+    str | None, option("Data", "class-folders, split-folders, table, parquet or webdataset.", metavar="NAME")
+]
+ImageColumn = Annotated[str | None, option("Data", "Where a table names its images.", metavar="NAME")]
+SplitColumn = Annotated[str | None, option("Data", "Where a table has its splits.", metavar="NAME")]
+GroupColumn = Annotated[str | None, option("Data", "Where a table has the patient, scene or the like.", metavar="NAME")]
+BitDepth = Annotated[int | None, option("Data", "How many bits of a 16-bit file are used, as 12.", metavar="N")]
 SkipUnreadable = Annotated[bool, option("Data", "List damaged images and leave them out.", "--skip-unreadable")]
 LabelOrder = Annotated[
     Literal["index", "text", "natural"] | None,
@@ -73,19 +86,22 @@ Attacks = Annotated[
         metavar="NAME",
     ),
 ]
-Suite = Annotated[str | None, option("Attacks", "quick, standard (audit's default), paper or full.", metavar="NAME")]
+Suite = Annotated[
+    str | None, option("Attacks", "standard (the default), camera, quick, paper or full.", metavar="NAME")
+]
 Trials = Annotated[
     int | None,
     option("Attacks", "Full passes for each random attack. The paper makes 30; the default is about one.", metavar="N"),
 ]
+FullBudget = Annotated[bool, option("Attacks", "Never stop a suite's attacks early.", "--full-budget")]
 Scale = Annotated[float | None, option("Attacks", "CCP's scale. The default is 2.", metavar="X")]
 Bias = Annotated[float | None, option("Attacks", "CCP's bias, in 0..255 levels. The default is 0.", metavar="X")]
 
 Recipe = Annotated[Path | None, option("Training", "A TOML file of training settings.", metavar="FILE")]
 Epochs = Annotated[int | None, option("Training", "Passes over the training images.", metavar="N")]
-Augment = Annotated[list[str] | None, option("Training", "An attack to train on. Repeatable.", metavar="NAME")]
+Augment = Annotated[list[str] | None, option("Training", "An attack to train against. Repeatable.", metavar="NAME")]
 
-_SCOPED = "For all attacks, or as ATTACK=5% or KIND=5%. Repeatable."
+_SCOPED = "For all attacks, or as ATTACK=5% or camera=5%. Repeatable."
 MaxDrop = Annotated[list[str] | None, option("Gate", f"The largest drop in accuracy. {_SCOPED}", metavar="5%")]
 MinAccuracy = Annotated[list[str] | None, option("Gate", "The lowest accuracy. Likewise.", metavar="80%")]
 MaxFlipRate = Annotated[list[str] | None, option("Gate", "The highest flip rate. Likewise.", metavar="10%")]

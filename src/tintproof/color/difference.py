@@ -5,15 +5,16 @@ import math
 import torch
 from torch import Tensor
 
+from tintproof.color.pixels import to_float
 from tintproof.color.spaces import to_lab
 
 _SAMPLED_SIDE = 16
 
 
 def mean_difference(first: Tensor, second: Tensor) -> Tensor:
-    """Each pair of images' mean CIEDE2000, over a grid of at most 16x16 pixels. About 1 is just visible."""
+    """Each pair of uint8 images' mean CIEDE2000, over a grid of at most 16x16 pixels. About 1 is just visible."""
     down, across = (math.ceil(side / _SAMPLED_SIDE) for side in first.shape[-2:])
-    one, other = (to_lab(images[..., ::down, ::across]) for images in (first, second))
+    one, other = (to_lab(to_float(images[..., ::down, ::across])) for images in (first, second))
     return ciede2000(one, other).mean((-2, -1))
 
 

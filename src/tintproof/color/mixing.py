@@ -9,13 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from torch import Tensor
 
-from tintproof.color.pixels import affine
+from tintproof.color.pixels import affine, is_in_unit_range
 from tintproof.errors import InputError
 
 Images = TypeVar("Images", bound=Tensor | NDArray[Any] | Image.Image)
 
-# Resampling overshoots 0..1 a little. Anything further out is in 0..255 or already normalized.
-_OVERSHOOT = 0.5
 _PIXELS_AT_ONCE = 2**16
 
 
@@ -121,11 +119,9 @@ def _aligned(weights: Tensor, images: Tensor) -> Tensor:
 
 
 def _require_unit_range(images: Tensor) -> None:
-    if images.numel() == 0:
-        return
-    low, high = map(float, images.detach().aminmax())
-    if low < -_OVERSHOOT or high > 1 + _OVERSHOOT:
+    if not is_in_unit_range(images):
+        low, high = map(float, images.detach().aminmax())
         raise InputError(
             f"Float images must be in 0..1, and these span {low:.3g}..{high:.3g}. "
-            "Mix before normalizing, and divide 0..255 floats by 255."
+            "Mix before normalizing or centering, and divide 0..255 floats by 255."
         )

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+# Resampling overshoots 0..1 at sharp edges: a few values by this much, and all together by very little.
+_LARGEST_OVERSHOOT, _MEAN_OVERSHOOT = 0.5, 0.02
+_NEGATIVE_SHARE = 0.25
+
 
 def to_float(pixels: Tensor) -> Tensor:
     return pixels.to(torch.float32) / 255
@@ -11,6 +15,20 @@ def to_float(pixels: Tensor) -> Tensor:
 def to_uint8(images: Tensor) -> Tensor:
     """Clip, then round. Casting alone would wrap bright values around to dark ones."""
     return (images.clamp(0, 1) * 255).round().to(torch.uint8)
+
+
+def is_in_unit_range(images: Tensor) -> bool:
+    """False for floats in 0..255, and for those that were centered or normalized."""
+    if images.numel() == 0:
+        return True
+    images = images.detach()
+    low, high = map(float, images.aminmax())
+    if low >= 0 and high <= 1:
+        return True
+    if not (low >= -_LARGEST_OVERSHOOT and high <= 1 + _LARGEST_OVERSHOOT):
+        return False
+    below, above = (float(excess.float().relu().mean()) for excess in (-images, images - 1))
+    return below + above <= _MEAN_OVERSHOOT and below <= _NEGATIVE_SHARE * float(images.float().relu().mean()) + 1e-4
 
 
 def affine(images: Tensor, matrix: Tensor, offset: Tensor | float = 0.0) -> Tensor:

@@ -4,17 +4,19 @@ import bz2
 import gzip
 import lzma
 import tarfile
+import threading
+import weakref
 import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from posixpath import join
-from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
 
 from tintproof.data.trees import Entries, Tree, is_hidden
 from tintproof.errors import InputError, reason
@@ -46,11 +48,16 @@ class Archive(Tree):
         return self.folders.get(join(self.root, folder).strip("/"), Entries([], [], Counter()))
 
     def file(self, path: str) -> bytes:
+        if not self.has_file(path):
+            return b""  # It fails in the decoder, which names it.
         member = self.members[join(self.root, path)]
         if member.size > MOST_MEMBER_BYTES:
             raise InputError(f"{path} in {self.source} is over {MOST_MEMBER_BYTES:,} bytes. Shrink or remove it.")
         with _reading(self.source):
             return member.read()
+
+    def has_file(self, path: str) -> bool:
+        return join(self.root, path) in self.members
 
     def inside(self, folder: str) -> "Archive":
         return replace(self, root=join(self.root, folder))
@@ -112,7 +119,7 @@ def _zip_members(path: Path) -> Iterator[tuple[str, Member | None]]:
 
 def _tar_members(path: Path) -> Iterator[tuple[str, Member | None]]:
     plain, seen = _PlainTar(path), dict[str, Member]()
-    with tarfile.open(plain.path, "r:") as archive:
+    with plain.opened() as file, tarfile.open(fileobj=file, mode="r:") as archive:
         while entry := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep a kilobyte for each.
             if entry.isreg():
@@ -125,22 +132,28 @@ def _tar_members(path: Path) -> Iterator[tuple[str, Member | None]]:
 
 
 class _PlainTar:
-    """A compressed tar cannot seek, so it is unpacked into one temporary file, which lives as long as this does."""
+    """A compressed tar cannot seek, so it is unpacked into one file. That has no name, so no kill leaves it behind."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._path, self._lock = path, threading.RLock()
+        self._unpacked: IO[bytes] | None = None
         for suffix, decompress in _DECOMPRESSORS.items():
             if path.name.lower().endswith(suffix):
-                self._folder = TemporaryDirectory(prefix="tintproof-")
-                self.path = Path(self._folder.name) / "plain.tar"
-                with decompress(path, "rb") as packed, self.path.open("wb") as plain:  # type: ignore[operator]
+                self._unpacked = plain = TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, plain.close)
+                with decompress(path, "rb") as packed:  # type: ignore[operator]
                     while block := packed.read(2**22):
                         _require_within_limits(path, 0, plain.tell() + len(block))
                         plain.write(block)
 
-    def read(self, offset: int, size: int) -> bytes:
-        with self.path.open("rb") as file:
+    @contextmanager
+    def opened(self, offset: int = 0) -> Iterator[IO[bytes]]:
+        with self._lock, nullcontext(self._unpacked) if self._unpacked else self._path.open("rb") as file:
             file.seek(offset)
+            yield file
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self.opened(offset) as file:
             return file.read(size)
 
 

@@ -5,18 +5,21 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice, starmap
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from tintproof.batch import Batch
-from tintproof.data.decoding import UnreadableImage, decode
-from tintproof.data.imageset import Encoded, ImageSet, Indices
-from tintproof.errors import InputError, require_at_least
+from tintproof.color.signatures import signatures_of
+from tintproof.data.imageset import Encoded, Fingerprint, ImageSet, Indices
+from tintproof.duplicates import Signatures
+from tintproof.errors import InputError, UnreadableImage, require_at_least, require_at_most
+from tintproof.options import Running
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.ranks import Ranks
 
@@ -24,11 +27,12 @@ Prepare = Callable[[Image.Image], Tensor]
 Result = TypeVar("Result")
 
 _MOST_NOTED = 20
+_MOST_WORKERS = 256
 
 
-def stream_pixels(images: ImageSet, prepare: Prepare, workers: int | None, ahead: int) -> Iterator[Tensor]:
+def stream_pixels(images: ImageSet, prepare: Prepare, workers: int | None, ahead: int = 64) -> Iterator[Tensor]:
     """Yield each image's prepared pixels in order, with up to `ahead` decoded in the background."""
-    return _in_order(lambda name, encoded: prepare(decode(encoded, name)), images, workers, ahead)
+    return _in_order(lambda name, encoded: prepare(images.decode(encoded, name)), images, workers, ahead)
 
 
 def without_unreadable(images: ImageSet, workers: int | None, progress: Progress, ranks: Ranks) -> ImageSet:
@@ -36,7 +40,7 @@ def without_unreadable(images: ImageSet, workers: int | None, progress: Progress
 
     def problem_with(name: str, encoded: Encoded) -> str | None:
         try:
-            decode(encoded, name)
+            images.decode(encoded, name)
         except UnreadableImage as error:
             return error.problem
         return None
@@ -56,10 +60,26 @@ def without_unreadable(images: ImageSet, workers: int | None, progress: Progress
     return replace(readable, unreadable={**images.unreadable, **problems})
 
 
+def fingerprint_of(images: ImageSet, ranks: Ranks) -> Fingerprint:
+    """Each rank reads only its share of the files."""
+    digests = list(images.take(ranks.share(range(len(images)))).digests())
+    return images.fingerprint_from(chain.from_iterable(ranks.gather(digests)))
+
+
+def signatures_in(images: ImageSet, prepare: Prepare, running: Running, ranks: Ranks) -> Signatures:
+    mine, found = images.take(ranks.share(range(len(images)))), []
+    running.progress.start("Looking for copies", len(mine))
+    for batch in stream_batches(mine, None, prepare, 64, running.workers):
+        found.append(signatures_of(batch.pixels))
+        running.progress.advance(len(batch))
+    return np.vstack(list(chain.from_iterable(ranks.gather(found))))
+
+
 def _in_order(
     work: Callable[[str, Encoded], Result], images: ImageSet, workers: int | None, ahead: int
 ) -> Iterator[Result]:
     require_at_least(0, workers=workers)
+    require_at_most(_MOST_WORKERS, workers=workers)
     jobs = (
         (str(encoded) if isinstance(encoded, Path) else f"{image_id} in {images.source}", encoded)
         for image_id, encoded in zip(images.ids, images.encoded(), strict=True)

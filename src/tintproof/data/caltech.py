@@ -24,7 +24,7 @@ def open_caltech(tree: Tree) -> Source | None:
             members = order[images.labels[order] == label]
             in_test[members[: round(len(members) * _TEST_SHARE)]] = True
         chosen = images if split == "all" else images.take(np.flatnonzero(in_test == (split == "test")))
-        return replace(chosen, split=split)
+        return replace(chosen, split=split, form="Caltech-256")
 
     is_caltech = {"001.ak47", "257.clutter"} <= set(tree.entries().folders)
     return Source(str(tree.source), ("train", "test", "all"), list_split) if is_caltech else None

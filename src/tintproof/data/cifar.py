@@ -37,7 +37,7 @@ def open_cifar(tree: Tree) -> Source | None:
 
         names = [_CLASSES[label] for labels in batches.values() for label in labels]
         ids = [f"{split}/{row}" for row in range(len(names))]
-        return ImageSet.of(tree.source, split, ids, read).with_labels(names, _CLASSES)
+        return ImageSet.of(tree.source, "CIFAR-10", split, ids, read).with_labels(names, _CLASSES)
 
     splits = [split for split, names in _BATCHES.items() if names[0] in files]
     return Source(str(tree.source), splits, list_split) if splits else None

@@ -8,10 +8,10 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from tintproof.errors import InputError, reason, require_extra
+from tintproof.color.pictures import upright_rgb
+from tintproof.errors import InputError, UnreadableImage, reason, require_extra
 
 MOST_PIXELS = 250_000_000
 # Resizing a thin strip by its short side would make it enormous.
@@ -27,17 +27,6 @@ _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1")
 _LIMIT_LOCK = threading.Lock()
 
 
-class UnreadableImage(InputError):
-    """What --skip-unreadable leaves out. A missing extra is not that."""
-
-    def __init__(self, name: str, problem: str) -> None:
-        super().__init__(name, problem)
-        self.problem = problem
-
-    def __str__(self) -> str:
-        return f"{self.args[0]} {self.problem}. Replace or remove it, or pass --skip-unreadable."
-
-
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
@@ -49,37 +38,37 @@ def read_file(path: Path) -> bytes:
         raise UnreadableImage(str(path), f"cannot be opened ({error.strerror})") from error
 
 
-def decode(encoded: Path | bytes | Image.Image, name: str) -> Image.Image:
+def decode(encoded: Path | bytes | Image.Image, name: str, bit_depth: int | None = None) -> Image.Image:
     """Decode the first frame upright, with transparency over white, ignoring any color profile."""
-    if isinstance(encoded, Image.Image):
-        return encoded
+    with opened(encoded, name) as picture:
+        return upright_rgb(picture, name, bit_depth)
+
+
+@contextmanager
+def opened(encoded: Path | bytes | Image.Image, name: str) -> Iterator[Image.Image]:
+    """The picture with only its header read. Damage that shows within the block gets an error that names it."""
     content = read_file(encoded) if isinstance(encoded, Path) else encoded
     try:
+        if isinstance(content, Image.Image):
+            yield content
+            return
         with _own_size_limit() as pillows_limit:
-            picture: Image.Image = Image.open(io.BytesIO(content), formats=_formats())
+            picture = Image.open(io.BytesIO(content), formats=_formats())
             _require_sane_size(picture, name)
             if picture.width * picture.height > pillows_limit:
-                picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
-    except UnreadableImage:
+                yield picture
+                return
+        yield picture
+    except InputError:
         raise
     except UnidentifiedImageError as error:
-        if content[4:12] in _HEIC_BRANDS:
+        if isinstance(content, bytes) and content[4:12] in _HEIC_BRANDS:
             require_extra("heic", f"The HEIC photo {name}", "pillow_heif")
         raise UnreadableImage(name, f"is not an image in any of these formats: {', '.join(_formats())}") from error
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # A decoder raises whatever a damaged file trips it into.
         raise UnreadableImage(name, f"is damaged ({reason(error)})") from error
-    return as_rgb(picture, name)
-
-
-def as_rgb(picture: Image.Image, name: str) -> Image.Image:
-    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format == "PPM"):
-        picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
-    elif picture.mode in ("I", "F"):
-        raise UnreadableImage(name, "has 32-bit pixels, whose range is unknown, in place of 8 or 16 bits")
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 def _require_sane_size(picture: Image.Image, name: str) -> None:

@@ -4,43 +4,62 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from posixpath import join
 
 from tintproof.data.decoding import is_image_name
 from tintproof.data.imageset import Encoded, ImageSet, Indices
-from tintproof.data.source import SPLITS, TRAINING_SPLITS, Source
+from tintproof.data.layout import Layout
+from tintproof.data.source import Source
+from tintproof.data.splits import are_splits, main_splits, role_of
 from tintproof.data.trees import Folder, Tree
 from tintproof.errors import InputError, some
 
+# Folders that only hold pictures, and name no class.
+_CONTAINERS = {"images", "image", "imgs", "img", "data", "jpegimages"}
 
-def open_folders(tree: Tree, labeled: bool) -> Source:
+
+def split_folders(tree: Tree, layout: Layout) -> list[str]:
+    """The top folders if they are splits, or else none."""
     names = tree.entries().folders
-    splits = [name for name in names if name.lower() in SPLITS]
-    # "train" is also a class: a vehicle. Alone among other folders, a split's name proves nothing.
-    has_splits = len(splits) > 1 or splits == names
-    return Source(str(tree.source), names if has_splits else (), partial(list_folder, tree, labeled=labeled))
+    if layout.format in ("class-folders", "split-folders"):
+        return names if layout.format == "split-folders" else []
+    return names if are_splits(names) else []
+
+
+def open_folders(tree: Tree, layout: Layout) -> Source:
+    splits = split_folders(tree, layout)
+    if not splits and layout.labeled and not layout.format:
+        _require_one_level_of_classes(tree)
+    return Source(str(tree.source), splits, partial(list_folder, tree, labeled=layout.labeled))
 
 
 def open_single_image(path: Path) -> Source:
-    images = list_files(Folder(path.parent), [path.name], None, Counter()).named(path)
+    images = list_files(Folder(path.parent), [path.name], None, Counter(), "one image").named(path)
     return Source(str(path), (), lambda split: images)
 
 
 def list_folder(tree: Tree, split: str | None, labeled: bool) -> ImageSet:
     """An image's class is the first folder below the split's."""
     paths, passed_over = find_images(tree, split)
-    images = list_files(tree, paths, split, passed_over)
-    below = [path.removeprefix(f"{split}/" if split else "").partition("/") for path in paths]
-    loose, classes = ([first for first, slash, _ in below if bool(slash) == nested] for nested in (False, True))
-    if not labeled or set(classes) <= {"images"}:
-        return images
+    if split and (strays := sum(map(is_image_name, tree.entries().files))):
+        passed_over["outside every split"] = strays
+    top = _above_the_classes(tree, split)
+    below = [path.removeprefix(f"{top}/" if top else "").partition("/") for path in paths]
+    loose = [first for first, slash, _ in below if not slash]
+    classes = [first for first, slash, _ in below if slash]
+    if not labeled or {name.lower() for name in set(classes)} <= _CONTAINERS:
+        return list_files(tree, paths, split, passed_over, "image files")
     if loose:
         raise InputError(
-            f"{tree.source / (split or '')} has both class folders ({some(sorted(set(classes)), 3)}) and images "
+            f"{tree.source / top} has both class folders ({some(sorted(set(classes)), 3)}) and images "
             f"outside them ({some(loose, 3)}). Move those into a class folder, or pass --no-labels."
         )
     # A class that this split lacks still takes up a place in the order that the model was trained with.
-    training = [name for name in tree.entries().folders if split and name.lower() in TRAINING_SPLITS]
-    return images.with_labels(classes, sorted({*classes}.union(*(tree.entries(name).folders for name in training))))
+    known = set(classes)
+    for name in main_splits(tree.entries().folders) if split else ():
+        if role_of(name) == "training":
+            known.update(tree.entries(_above_the_classes(tree, name)).folders)
+    return list_files(tree, paths, split, passed_over, "class folders").with_labels(classes, sorted(known))
 
 
 def find_images(tree: Tree, folder: str | None) -> tuple[list[str], Counter[str]]:
@@ -53,8 +72,38 @@ def find_images(tree: Tree, folder: str | None) -> tuple[list[str], Counter[str]
     return paths, passed_over + Counter({"not an image file": len(files) - len(paths)})
 
 
-def list_files(tree: Tree, paths: Sequence[str], split: str | None, passed_over: Counter[str]) -> ImageSet:
+def list_files(tree: Tree, paths: Sequence[str], split: str | None, passed_over: Counter[str], form: str) -> ImageSet:
     def read(rows: Indices) -> Iterator[Encoded]:
         return (tree.file(paths[row]) for row in rows)
 
-    return ImageSet.of(tree.source, split, paths, read, passed_over)
+    return ImageSet.of(tree.source, form, split, paths, read, passed_over)
+
+
+def only_wrapper(tree: Tree, folder: str = "") -> str | None:
+    """The name of a lone subfolder that holds folders. One that holds images itself may be a class."""
+    folders, files, _ = tree.entries(folder)
+    if len(folders) != 1 or any(map(is_image_name, files)):
+        return None
+    return folders[0] if tree.entries(join(folder, folders[0])).folders else None
+
+
+def _above_the_classes(tree: Tree, split: str | None) -> str:
+    """Unpacking often doubles a folder, as in `seg_train/seg_train/forest`."""
+    top = split or ""
+    while (inner := only_wrapper(tree, top)) and (inner.lower() in _CONTAINERS or role_of(inner)):
+        top = join(top, inner)
+    return top
+
+
+def _require_one_level_of_classes(tree: Tree) -> None:
+    """`site_a/cat` beside `site_b/cat` has the same shape as `cat/indoor` beside `dog/indoor`."""
+    names = tree.entries().folders
+    if len(names) < 2 or len(shared := set(tree.entries(names[0]).folders)) < 2:
+        return
+    for name in names[1:]:
+        shared &= set(tree.entries(name).folders)
+    if len(shared) > 1:
+        raise InputError(
+            f"In {tree.source}, each of {some(names, 3)} holds {some(sorted(shared), 3)}, so either could be the "
+            "classes. Pass --format class-folders for the first, or --format split-folders --split NAME for the second."
+        )

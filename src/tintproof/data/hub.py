@@ -1,51 +1,55 @@
 """Parquet data sets on the Hugging Face hub. Only the split in use is downloaded."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 
 from tintproof.data.imageset import ImageSet
+from tintproof.data.layout import Layout
 from tintproof.data.parquet import list_parquet
-from tintproof.data.source import Source, shards_by_split
-from tintproof.errors import InputError, reason
+from tintproof.data.source import Source
+from tintproof.data.splits import role_of, shards_by_split
+from tintproof.errors import InputError, some
+from tintproof.runtime.hub import downloading
 
 # Where the hub keeps its own parquet copy of a set that was uploaded in another format.
 _CONVERTED = "refs/convert/parquet"
 
 
-def open_hub_data(repository: str, labeled: bool, label_column: str | None) -> Source:
+def open_hub_data(repository: str, config: str | None, layout: Layout) -> Source:
     revision = None
     if not (files := _parquet_files(repository, revision)):
-        files = _parquet_files(repository, revision := _CONVERTED)
-    shards = shards_by_split(repository, files)
+        revision = _CONVERTED
+        files = _parquet_files(repository, revision)
+    shards = shards_by_split(repository, _of_one_config(repository, files, config))
 
     def list_split(split: str | None) -> ImageSet:
         if split is None:
             raise InputError(f"{repository} has no parquet files. Download it yourself and give the folder.")
-        with _reaching(repository):
+        with downloading(repository):
             paths = [
                 Path(huggingface_hub.hf_hub_download(repository, str(file), repo_type="dataset", revision=revision))
                 for file in shards[split]
             ]
-        return list_parquet(repository, paths, split, labeled, label_column)
+        return list_parquet(repository, paths, split, layout)
 
     return Source(repository, shards, list_split)
 
 
 def _parquet_files(repository: str, revision: str | None) -> list[PurePosixPath]:
-    with _reaching(repository):
+    with downloading(repository):
         names = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=revision)
     return [PurePosixPath(name) for name in sorted(names) if name.endswith(".parquet")]
 
 
-@contextmanager
-def _reaching(repository: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The hub client and its HTTP library share no base class.
-        raise InputError(
-            f"{repository} does not exist here, and no such data set could be downloaded from huggingface.co "
-            f"({reason(error)}). Check the name and the network."
-        ) from error
+def _of_one_config(repository: str, files: list[PurePosixPath], wanted: str | None) -> list[PurePosixPath]:
+    """A config is a folder that holds the files of each split, or a folder for each."""
+
+    def config_of(file: PurePosixPath) -> str:
+        is_split = role_of(file.parent.name) or file.stem.isdecimal()
+        return (file.parent.parent if is_split else file.parent).name
+
+    configs = sorted({*map(config_of, files)})
+    if wanted not in configs and (wanted or len(configs) > 1):
+        raise InputError(f"{repository} has the configs {some(configs, 8)}. Name one, as in {repository}:{configs[0]}")
+    return [file for file in files if not wanted or config_of(file) == wanted]

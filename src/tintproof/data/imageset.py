@@ -2,22 +2,28 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from tintproof.data.decoding import read_file
-from tintproof.errors import InputError, require_at_least, some
+from tintproof.color.pictures import UnclearBitDepth, uses_all_16_bits
+from tintproof.data.decoding import decode, opened, read_file
+from tintproof.errors import InputError, UnreadableImage, require_at_least, some
 from tintproof.runtime.randomness import Draws
 
 Encoded = Path | bytes | Image.Image
 Indices = NDArray[np.int64]
+
+_LOOKS_FOR_BIT_DEPTH = 64
 
 
 class Reader(Protocol):
@@ -25,17 +31,29 @@ class Reader(Protocol):
         """Yield the encoded images at these rows of the source. Rows come in ascending order."""
 
 
+class Fingerprint(NamedTuple):
+    """Hashes of ids, labels and files, which do not depend on where the data lies."""
+
+    total: str
+    of_images: Indices  # Of each one's label and file, in 64 bits.
+
+
 @dataclass(frozen=True, eq=False)
 class ImageSet:
     """Images in a fixed order. `labels` index `class_names`, the data's own names, or are None."""
 
     source: str
+    form: str  # How it was read, in a few words.
     split: str | None
     ids: Sequence[str]
     labels: Indices | None
     class_names: Sequence[str]
     rows: Indices
     reader: Reader
+    is_16_bit: Callable[[], bool]  # Whether some image of the whole source fills all of its 16 bits.
+    arguments: Sequence[str] = ()  # DATA and its options, if a command line could name it.
+    bit_depth: int | None = None
+    groups: Sequence[str] | None = None  # Such as each image's patient. An empty one is no group.
     passed_over: Mapping[str, int] = field(default_factory=dict)
     unreadable: Mapping[str, str] = field(default_factory=dict)  # The ids that were left out, and what ails each.
 
@@ -43,6 +61,7 @@ class ImageSet:
     def of(
         cls,
         source: object,
+        form: str,
         split: str | None,
         names: Sequence[str],
         reader: Reader,
@@ -50,7 +69,18 @@ class ImageSet:
     ) -> "ImageSet":
         """Every row of a source, without labels so far."""
         ids = list(map(_as_text, names))
-        return cls(_as_text(str(source)), split, ids, None, (), np.arange(len(ids)), reader, dict(passed_over or {}))
+        return cls(
+            source=_as_text(str(source)),
+            form=form,
+            split=split,
+            ids=ids,
+            labels=None,
+            class_names=(),
+            rows=np.arange(len(ids)),
+            reader=reader,
+            is_16_bit=cache(partial(_any_uses_16_bits, reader, len(ids))),
+            passed_over=dict(passed_over or {}),
+        )
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -59,7 +89,8 @@ class ImageSet:
         split = f", {self.split} split" if self.split else ""
         labeled = "without labels" if self.labels is None else f"in {len(self.present_classes)} classes"
         skipped = "".join(f"; passed over {count:,} ({why})" for why, count in self.passed_over.items())
-        return f"{self.source}{split}: {len(self):,} images {labeled}{skipped}"
+        grouped = f" and {len(set(self.groups) - {''}):,} groups" if self.groups else ""
+        return f"{self.source} ({self.form}){split}: {len(self):,} images {labeled}{grouped}{skipped}"
 
     @property
     def present_classes(self) -> list[str]:
@@ -68,11 +99,27 @@ class ImageSet:
     def encoded(self) -> Iterator[Encoded]:
         return self.reader(self.rows)
 
+    def folders(self) -> set[Path]:
+        """The folders that hold the images, if they are files of their own."""
+        if not isinstance(next(self.encoded(), None), Path):
+            return set()
+        return {file.parent for file in self.encoded() if isinstance(file, Path)}
+
+    def decode(self, encoded: Encoded, name: str) -> Image.Image:
+        """A dark 16-bit image is just dark if others of its set are bright."""
+        try:
+            return decode(encoded, name, self.bit_depth)
+        except UnclearBitDepth:
+            if not self.is_16_bit():
+                raise
+            return decode(encoded, name, 16)
+
     def take(self, positions: ArrayLike) -> "ImageSet":
         """The images at these positions, with the ids and the order that they had."""
         kept = np.unique(np.asarray(positions, dtype=np.int64))
         labels = None if self.labels is None else self.labels[kept]
-        return replace(self, ids=[self.ids[at] for at in kept], labels=labels, rows=self.rows[kept])
+        groups = self.groups and [self.groups[at] for at in kept]
+        return replace(self, ids=[self.ids[at] for at in kept], labels=labels, groups=groups, rows=self.rows[kept])
 
     def sample(self, limit: int | None, seed: int) -> "ImageSet":
         """A seeded sample of at most `limit` images. A larger limit keeps a smaller one's images."""
@@ -83,19 +130,29 @@ class ImageSet:
 
     def sample_order(self, seed: int) -> Indices:
         """Positions in the order in which samples take them."""
-        return self._shuffled(seed, "sample")
+        return np.argsort(Draws.keyed(seed, "sample", 0, self.ids).keys())
 
     def hold_out(self, count: int, seed: int) -> tuple["ImageSet", "ImageSet"]:
-        """Split into the remaining images and `count` held-out ones."""
-        order = self._shuffled(seed, "hold-out")
-        return self.take(order[count:]), self.take(order[:count])
+        """Split into the remaining images and about `count` held-out ones. A group stays on one side."""
+        units = [group or image_id for group, image_id in zip(self.groups or self.ids, self.ids, strict=True)]
+        keys = Draws.keyed(seed, "hold-out", 0, units).keys()
+        held = keys <= np.sort(keys)[count - 1]
+        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
 
     def keeping(self, kept: Sequence[bool], why_not: str) -> "ImageSet":
         """Leave the other images out, and count them."""
         if all(kept):
             return self
-        left_out = self.passed_over.get(why_not, 0) + len(self) - sum(kept)
-        return replace(self.take(np.flatnonzero(kept)), passed_over={**self.passed_over, why_not: left_out})
+        return self.take(np.flatnonzero(kept)).counting({why_not: len(self) - sum(kept)})
+
+    def counting(self, passed_over: Mapping[str, int]) -> "ImageSet":
+        return replace(self, passed_over=dict(Counter(self.passed_over) + Counter(passed_over)))
+
+    def with_groups(self, groups: Sequence[str]) -> "ImageSet":
+        return replace(self, groups=groups if any(groups) else None)
+
+    def with_bit_depth(self, bit_depth: int | None) -> "ImageSet":
+        return replace(self, bit_depth=bit_depth)
 
     def named(self, source: object) -> "ImageSet":
         return replace(self, source=_as_text(str(source)))
@@ -120,6 +177,7 @@ class ImageSet:
                 f"{self.source} names {len(classes)} classes but has the labels {some(strays)}. "
                 "Mend them, or pass --no-labels."
             )
+        classes = _told_apart(classes)
         names: dict[object, str] = dict(enumerate(classes))
         return self.with_labels([names.get(value) for value in values], classes)
 
@@ -136,17 +194,15 @@ class ImageSet:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of every id, label and file, which does not depend on where the data lies."""
-        return self.fingerprint_from(self.digests())
+        return self.fingerprint_from(self.digests()).total
 
-    def fingerprint_from(self, digests: Iterable[bytes]) -> str:
-        total = hashlib.sha256()
+    def fingerprint_from(self, digests: Iterable[bytes]) -> Fingerprint:
+        total, short = hashlib.sha256(), bytearray()
         for position, digest in enumerate(digests):
             label = "" if self.labels is None else self.class_names[self.labels[position]]
             total.update(f"{self.ids[position]}\0{label}\0".encode() + digest)
-        return total.hexdigest()
-
-    def _shuffled(self, seed: int, purpose: str) -> Indices:
-        return np.argsort(Draws.keyed(seed, purpose, 0, self.ids).keys())
+            short += hashlib.sha256(label.encode() + digest).digest()[:8]
+        return Fingerprint(total.hexdigest(), np.frombuffer(short, "<i8"))
 
 
 def rows_within(rows: Indices, start: int, count: int) -> Indices:
@@ -155,6 +211,25 @@ def rows_within(rows: Indices, start: int, count: int) -> Indices:
     return rows[first:last] - start
 
 
+def _any_uses_16_bits(reader: Reader, count: int) -> bool:
+    for encoded in reader(np.unique(np.linspace(0, count - 1, _LOOKS_FOR_BIT_DEPTH, dtype=np.int64))):
+        with suppress(UnreadableImage), opened(encoded, "") as picture:
+            if uses_all_16_bits(picture):
+                return True
+    return False
+
+
+def _told_apart(classes: Sequence[str]) -> list[str]:
+    """Two classes may share a name, as ImageNet's cranes do. The second becomes `crane2`, as on the hub."""
+    seen: Counter[str] = Counter()
+    names = []
+    for name in classes:
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name}{seen[name]}")
+    return names
+
+
 def _as_text(name: str) -> str:
-    """Names go into JSON and parquet, which hold only valid text. A file's name need not be."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    """Names go into JSON and parquet, which hold only valid text. A stray byte becomes `%E9`, never a backslash."""
+    text = os.fsencode(name).decode(errors="surrogateescape")
+    return text if text.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", text)

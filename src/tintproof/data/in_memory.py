@@ -1,22 +1,24 @@
 """Images that a Python program already holds: arrays, or a torch Dataset."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
-from tintproof.data.decoding import as_rgb
+from tintproof.color.pictures import upright_rgb
+from tintproof.color.pixels import is_in_unit_range
+from tintproof.data.columns import LABEL_TITLES, plain_title
 from tintproof.data.imageset import Encoded, ImageSet, Indices
+from tintproof.data.layout import Layout
 from tintproof.errors import InputError, some
 
 _ITEMS_READ_TWICE = 8
-# Resampling overshoots 0..1 a little. Normalizing moves values much further.
-_OVERSHOOT = 0.1
 
 
-def list_in_memory(data: Any, labeled: bool, classes: Sequence[str] | None) -> ImageSet:
+def list_in_memory(data: Any, layout: Layout, classes: Sequence[str] | None) -> ImageSet:
     """`data` is images, `(images, labels)`, or a Dataset of images, of pairs, or of dicts with `image` and `label`."""
     name = type(data).__name__
     items, labels = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
@@ -27,39 +29,49 @@ def list_in_memory(data: Any, labeled: bool, classes: Sequence[str] | None) -> I
         raise InputError(f"The data has {len(items):,} images{counted}. Give at least one, and a label for each.")
 
     def picture(row: int) -> Image.Image:
-        return _as_picture(_parts(items[row])[0], f"Item {row} of the {name}")
+        return _as_picture(_parts(items[row])[0], f"Item {row} of the {name}", layout.bit_depth)
 
     def read(rows: Indices) -> Iterator[Encoded]:
         return map(picture, rows.tolist())
 
     _require_steady(picture, len(items), name)
-    images = ImageSet.of(f"a {name}", None, [str(row) for row in range(len(items))], read)
-    if not labeled:
+    images = ImageSet.of(f"a {name}", "in memory", None, [str(row) for row in range(len(items))], read)
+    if not layout.labeled:
         return images
-    labels = [_as_label(label) for label in (_own_labels(items) if labels is None else labels)]
-    names = _own_classes(items) if classes is None else list(classes)
+    labels = [_as_label(label) for label in (_own_labels(items, layout.label_column) if labels is None else labels)]
+    names = _own_classes(items, layout.label_column) if classes is None else list(classes)
     return images.with_numbered_labels(labels, names)
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
+def _parts(item: Any, label_key: str | None = None) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
         if (image := item.get("image", item.get("img"))) is None:
             raise InputError(f"The data's items have {some(item)}. Name the picture 'image' and its class 'label'.")
-        return image, item.get("label")
+        return image, item.get(_label_key(item, label_key))
     return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
 
 
-def _own_labels(items: Any) -> Sequence[Any]:
+def _label_key(keys: Iterable[Any], wanted: str | None) -> Any:
+    found = [key for key in keys if (key == wanted if wanted else plain_title(str(key)) in LABEL_TITLES)]
+    if len(found) > 1 and "label" not in found:
+        raise InputError(f"The data's items have several labels ({some(found)}). Choose one with label_column.")
+    if wanted and not found:
+        raise InputError(f"The data's items have no '{wanted}'. Give label_column one of {some(keys, 8)}.")
+    return found[0] if len(found) == 1 else "label"
+
+
+def _own_labels(items: Any, label_key: str | None) -> Sequence[Any]:
     """Read from the items themselves. A `targets` attribute goes stale when a subclass filters or relabels."""
-    return [_parts(items[row])[1] for row in range(len(items))]
+    return [_parts(items[row], label_key)[1] for row in range(len(items))]
 
 
-def _own_classes(items: Any) -> Sequence[str] | None:
+def _own_classes(items: Any, label_key: str | None) -> Sequence[str] | None:
     while hasattr(items, "indices") and hasattr(items, "dataset"):  # A Subset.
         items = items.dataset
     if getattr(items, "target_transform", None):
         return None
-    feature = getattr(items, "features", {}).get("label") if hasattr(items, "column_names") else None
+    features = getattr(items, "features", {}) if hasattr(items, "column_names") else {}
+    feature = features.get(_label_key(features, label_key)) if features else None
     return getattr(items, "wnids", None) or getattr(items, "classes", None) or getattr(feature, "names", None)
 
 
@@ -72,9 +84,9 @@ def _as_label(label: Any) -> int | str | None:
     return int(values[0])
 
 
-def _as_picture(image: Any, name: str) -> Image.Image:
+def _as_picture(image: Any, name: str, bit_depth: int | None) -> Image.Image:
     if isinstance(image, Image.Image):
-        return as_rgb(image, name)
+        return upright_rgb(image, name, bit_depth)
     if not isinstance(image, Tensor | np.ndarray):
         raise InputError(f"{name} is a {type(image).__name__}. Give PIL images, tensors or NumPy arrays.")
     pixels = (
@@ -84,10 +96,10 @@ def _as_picture(image: Any, name: str) -> Image.Image:
         raise InputError(f"{name} has shape {tuple(image.shape)}. Tensors must be (3, H, W), and arrays (H, W, 3).")
     if pixels.dtype != np.uint8:
         low, high = pixels.min(), pixels.max()
-        if pixels.dtype.kind != "f" or not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
+        if pixels.dtype.kind != "f" or not is_in_unit_range(torch.from_numpy(pixels.astype(np.float32))):
             raise InputError(
                 f"{name} is {pixels.dtype} in {low:.3g}..{high:.3g}. Give uint8, or floats in 0..1. "
-                "Leave Normalize out of the Dataset: the model's preprocessing applies it after the attack."
+                "Leave Normalize out, and do not center: the model's preprocessing does that after the attack."
             )
         pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB")

@@ -15,6 +15,7 @@ from tintproof.errors import InputError, some
 LabelOrder = Literal["index", "text", "natural"]
 
 _WORDNET_ID = re.compile(r"n\d{8}\b")
+_NEARLY_ALL = 0.98
 _ORDERS = (
     "--label-order index if each number is the output's, text for torchvision's order of folders (1, 10, 2), "
     "or natural for timm's (1, 2, 10)"
@@ -23,35 +24,65 @@ _ORDERS = (
 
 @dataclass(frozen=True)
 class LabelRules:
-    """The user's say in the matching: their own matches, or an order in place of names."""
+    """The user's say in the matching.
 
-    renames: Mapping[str, str] = field(default_factory=dict)
-    order: LabelOrder | None = None
+    Attributes:
+        label_map: Class names in the data, each with the model's name for that class.
+        label_order: Match classes by position instead: `"index"`, `"text"` or `"natural"`.
+    """
+
+    label_map: Mapping[str, str] = field(default_factory=dict)
+    label_order: LabelOrder | None = None
 
     def __post_init__(self) -> None:
-        if self.order not in (None, *get_args(LabelOrder)):
-            raise InputError(f"There is no label order '{self.order}'. Pass {_ORDERS}.")
-        if self.order and self.renames:
+        if self.label_order not in (None, *get_args(LabelOrder)):
+            raise InputError(f"There is no label order '{self.label_order}'. Pass {_ORDERS}.")
+        if self.label_order and self.label_map:
             raise InputError("--label-order matches by position and --label-map by name. Pass one of them.")
+
+    @property
+    def arguments(self) -> list[str]:
+        """As they are typed on the command line."""
+        renames = [part for name, to in self.label_map.items() for part in ("--label-map", f"{name}={to}")]
+        return [*renames, "--label-order", self.label_order] if self.label_order else renames
 
     def within(self, images: ImageSet) -> "LabelRules":
         """One set of rules serves several splits, though a class may be missing from one."""
-        return replace(self, renames={name: to for name, to in self.renames.items() if name in images.class_names})
+        return replace(self, label_map={name: to for name, to in self.label_map.items() if name in images.class_names})
 
     def match(self, images: ImageSet, spellings: Sequence[Sequence[str]] | None, outputs: int) -> dict[str, int]:
         """Map each class in the data to an output. `spellings` holds the names that each output goes by."""
         if images.labels is None:
             return {}
-        if self.order:
-            return _by_position(images, self.order, outputs)
+        if self.label_order:
+            return _by_position(images, self.label_order, outputs)
         if spellings is None:
             raise InputError(
                 "The model does not name its classes, so labels cannot be matched to it. List them in output order "
                 f"with --classes. Or pass {_ORDERS}. Or pass --no-labels for flip rates only."
             )
-        if strays := [name for name in self.renames if name not in images.class_names]:
+        if strays := [name for name in self.label_map if name not in images.class_names]:
             raise InputError(f"--label-map names {some(strays)}, but the data has {some(images.present_classes)}.")
-        return _by_name({name: self.renames.get(name, name) for name in images.present_classes}, spellings)
+        found = _in_the_models_order(images.class_names, spellings)
+        matches = {name: found[name] for name in images.present_classes if name in found and name not in self.label_map}
+        sought = {name: self.label_map.get(name, name) for name in images.present_classes if name not in matches}
+        matches |= match_names(sought, spellings)
+        for first, second in _variants(images.present_classes):
+            if len(first) == 1 and matches[first] == matches[second] and not self._settles(first, second):
+                raise _unclear_variants(images, first, second)
+        return {name: matches[name] for name in images.present_classes}
+
+    def own_classes(self, images: ImageSet) -> dict[str, str]:
+        """For training, where no model says which names are classes: what each of the data's names stands for."""
+        if strays := [name for name in self.label_map if name not in images.class_names]:
+            raise InputError(f"--label-map names {some(strays)}, but the data has {some(images.present_classes)}.")
+        for first, second in _variants(images.present_classes):
+            if len(first) > 1 and not self._settles(first, second):
+                raise _unclear_variants(images, first, second)
+        return {name: self.label_map.get(name, name) for name in images.present_classes}
+
+    def _settles(self, first: str, second: str) -> bool:
+        return first in self.label_map or second in self.label_map
 
 
 def model_labels(images: ImageSet, matches: Mapping[str, int]) -> Indices | None:
@@ -62,18 +93,47 @@ def model_labels(images: ImageSet, matches: Mapping[str, int]) -> Indices | None
     return outputs[images.labels]
 
 
-def _by_name(wanted: Mapping[str, str], spellings: Sequence[Sequence[str]]) -> dict[str, int]:
-    outputs = defaultdict(set)
+def _variants(names: Sequence[str]) -> list[tuple[str, str]]:
+    """Pairs such as `Red` and `red`, which may be one class, and `A` and `a`, which are usually two."""
+    first: dict[str, str] = {}
+    return [(first[_loose(name)], name) for name in names if first.setdefault(_loose(name), name) != name]
+
+
+def _unclear_variants(images: ImageSet, first: str, second: str) -> InputError:
+    return InputError(
+        f"{images.source} has the classes '{first}' and '{second}', which differ only in letter case or spacing. "
+        f"If they are one, pass --label-map '{first}={second}'. If they are two, pass --label-map '{first}={first}'."
+    )
+
+
+def _in_the_models_order(names: Sequence[str], spellings: Sequence[Sequence[str]]) -> dict[str, int]:
+    """Lists of ImageNet's names differ in a few words. If nearly all agree in place, the rest are settled by place."""
+    offset = len(spellings) - len(names)  # A background class may come first.
+    if offset not in (0, 1) or not all(_WORDNET_ID.match(own[-1]) for own in spellings[offset:]):
+        return {}
+    agreeing = sum(_loose(name) in map(_loose, own) for name, own in zip(names, spellings[offset:], strict=True))
+    return {name: offset + place for place, name in enumerate(names)} if agreeing >= _NEARLY_ALL * len(names) else {}
+
+
+def match_names(wanted: Mapping[str, str], spellings: Sequence[Sequence[str]]) -> dict[str, int]:
+    """A class's whole name beats a synonym, and the very same letters beat others."""
+    whole, synonym, loose = (defaultdict[str, set[int]](set) for _ in range(3))
     for output, names in enumerate(spellings):
+        for name in names[-2:]:
+            whole[name].add(output)
         for name in names:
-            outputs[name].add(output)
-            outputs[_loose(name)].add(output)
+            synonym[name].add(output)
+            loose[_loose(name)].add(output)
 
     def candidates(name: str) -> list[int]:
         wordnet_id = _WORDNET_ID.match(_loose(name))
         unnumbered = re.sub(r"^\d+\.(?=\D)", "", _loose(name))  # As in 001.ak47.
-        keys = (name, _loose(name), wordnet_id.group() if wordnet_id else unnumbered)
-        return next((sorted(outputs[key]) for key in keys if key in outputs), [])
+        shortened = wordnet_id.group() if wordnet_id else unnumbered
+        found = sorted(whole[name] or synonym[name] or loose[_loose(name)] or loose[shortened])
+        # The hub tells two classes of one name apart as `crane` and `crane2`.
+        if not found and name.endswith("2") and len(both := whole[name[:-1]]) == 2:
+            return [max(both)]
+        return found[:1] if len(found) == 2 and f"{name}2" in wanted else found
 
     found = {name: candidates(sought) for name, sought in wanted.items()}
     if missing := [wanted[name] for name in wanted if not found[name]]:

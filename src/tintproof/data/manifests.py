@@ -1,148 +1,182 @@
-"""CSV files that list images and their labels, as people and spreadsheets save them."""
+"""Images with their labels in a table: one that is given as DATA, or those that lie in a folder or an archive."""
 
-import csv
-import io
 import os
-import re
-import unicodedata
+import posixpath
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from tintproof.data.columns import Column, column_titled, interpret, plain_title
 from tintproof.data.decoding import is_image_name
-from tintproof.data.folders import list_files
+from tintproof.data.file_finder import FileFinder
+from tintproof.data.folders import find_images, list_files, list_folder, split_folders
 from tintproof.data.imageset import ImageSet
+from tintproof.data.layout import Layout
 from tintproof.data.source import Source
-from tintproof.data.trees import Folder
-from tintproof.errors import InputError, reason, some
+from tintproof.data.splits import role_of
+from tintproof.data.tables import IMAGE_TITLES, TABLE_SUFFIXES, Table, read_table
+from tintproof.data.trees import Folder, Tree
+from tintproof.errors import InputError, some
 
-MANIFEST_SUFFIXES = (".csv", ".tsv")
-
-_LABEL_HEADERS = ("label", "labels", "class", "classname", "labelname", "category", "target")
-_PATH_HEADERS = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
-_ROWS_TO_LOOK_AT = 200
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def at(self, column: int | None) -> str:
-        return self.cells[column] if column is not None and column < len(self.cells) else ""
+# Hugging Face's, Roboflow's and FiftyOne's. Other tables count only where no class folders give the labels.
+_STANDARD_NAMES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.json")
 
 
-def open_manifest(path: Path, labeled: bool, label_column: str | None) -> Source:
-    header, rows = _read_table(path)
-    names = [_plain(name) for name in header]
-    path_at = _path_column(path, names, rows[0])
-    split_at = names.index("split") if "split" in names else None
-    label_at = _label_column(path, header, rows, {path_at, split_at}, label_column) if labeled else None
-    for row in rows:
-        if not is_image_name(row.at(path_at)):
-            raise InputError(f"{path}, line {row.line}: '{row.at(path_at)}' is no image file's name. Mend that row.")
-        if header and len(row.cells) > len(header):
-            raise InputError(
-                f"{path}, line {row.line} has more cells than the header. Name each column, and quote text."
-            )
-        if split_at is not None and not row.at(split_at):
-            raise InputError(f"{path}, line {row.line} has no split. Fill it in, or remove the row.")
+class _Entry(NamedTuple):
+    file: str
+    label: str
+    split: str | None
+    group: str
+    where: str
 
-    # Ids are relative to a folder that holds every image, so none can lead out of another folder.
-    folder = os.path.abspath(path.parent)  # noqa: PTH100  # Unlike resolve, it keeps the names of links.
-    files = {row.line: _file(folder, row.at(path_at)) for row in rows}
-    holders = {os.path.dirname(file) for file in files.values()}  # noqa: PTH120
-    root = Path(folder if os.path.commonpath([folder, *holders]) == folder else os.path.commonpath(holders))
-    classes = sorted({_label(row.at(label_at)) for row in rows} - {""})
+
+class _Listing(NamedTuple):
+    table: str
+    entries: list[_Entry]
+    form: str
+    classes: Sequence[str]
+
+
+def open_manifest(path: Path, layout: Layout) -> Source:
+    tree: Tree = Folder(path.parent)
+    if not (listing := _read_listing(tree, path.name, None, layout)):
+        raise InputError(f"{path} lists no image files. Give it a column of paths such as cats/1.jpg, in UTF-8.")
+    tree, listing = _under_one_root(path.parent, listing)
+    splits = {entry.split for entry in listing.entries if entry.split}
+    return Source(str(path), splits, lambda split: _list_split(tree, [listing], split).named(path))
+
+
+def open_labeled_folder(tree: Tree, layout: Layout) -> Source | None:
+    """A folder whose labels are in tables, at its top or in the folder of each split."""
+    folders = split_folders(tree, layout)
+    tables: dict[str, str | None] = dict.fromkeys(_tables_in(tree, "", folders, layout))
+    tables = tables or {name: folder for folder in folders for name in _tables_in(tree, folder, [], layout)}
+    listings = [listing for name, split in tables.items() if (listing := _read_listing(tree, name, split, layout))]
+    entries = [entry for listing in listings for entry in listing.entries]
+    # A table that says nothing of use, such as one of captions, leaves the images to their folders.
+    says_more = any(entry.label or entry.group or (entry.split and not folders) for entry in entries)
+    if not entries or not (says_more or layout.format or layout.named_columns):
+        return None
+    listings = [_with_implied_splits(listing, folders, alone=len(listings) == 1) for listing in listings]
+    listed = {entry.split for listing in listings for entry in listing.entries}
+    if len(listings) > 1 and None in listed:
+        names = some(listing.table for listing in listings)
+        raise InputError(f"{tree.source} has several tables of images ({names}). Give the one to use as DATA.")
+    used = {entry.file.partition("/")[0] for listing in listings for entry in listing.entries}
+    unlisted = [folder for folder in folders if folder not in used and folder not in listed]
 
     def list_split(split: str | None) -> ImageSet:
-        labels: dict[str, str] = {}
-        chosen = [row for row in rows if row.at(split_at).lower() == (split or "")]
-        for row in chosen:
-            name, label = Path(files[row.line]).relative_to(root).as_posix(), _label(row.at(label_at))
-            if labels.setdefault(name, label) != label:
-                raise InputError(f"{path}, line {row.line}: {name} is '{label}', and above '{labels[name]}'. Keep one.")
-        listed = sorted(labels)
-        images = list_files(Folder(root), listed, split, +Counter({"listed twice": len(chosen) - len(listed)}))
-        return images.named(path).with_labels([labels[name] or None for name in listed], classes)
+        if split in unlisted:
+            return list_folder(tree, split, layout.labeled)
+        images = _list_split(tree, listings, split)
+        present, passed_over = find_images(tree, split if split in folders else None)
+        known = {entry.file for listing in listings for entry in listing.entries}
+        passed_over["not in the table"] = sum(
+            path not in known and path.partition("/")[0] not in unlisted for path in present
+        )
+        passed_over["not an image file"] = 0
+        return images.counting(+passed_over)
 
-    return Source(str(path), {row.at(split_at).lower() for row in rows} - {""}, list_split)
-
-
-def _read_table(path: Path) -> tuple[list[str], list[_Row]]:
-    """The header, if any, and the rows. These start at the first image, so a title above them does no harm."""
-    try:
-        text = path.read_text("utf-8-sig")
-        rows = _rows(text, max(",;\t|", key=lambda delimiter: _fit(path, _rows(text, delimiter, _ROWS_TO_LOOK_AT))))
-    except (UnicodeError, csv.Error) as error:
-        raise InputError(f"{path} cannot be read ({reason(error)}). Save it as CSV in UTF-8.") from error
-    first = next((at for at, row in enumerate(rows) if any(map(is_image_name, row.cells))), None)
-    if first is None:
-        raise InputError(f"{path} lists no image files. Give it a column of paths such as cats/1.jpg, in UTF-8.")
-    above = rows[:first]
-    named = [at for at, row in enumerate(above) if {*map(_plain, row.cells)} & {*_PATH_HEADERS, *_LABEL_HEADERS}]
-    if named:
-        header, rows = rows[named[-1]].cells, rows[named[-1] + 1 :]
-    else:
-        header, rows = above[-1].cells if above and len(above[-1].cells) > 1 else [], rows[first:]
-    return header, [row for row in rows if row.cells != header]
+    return Source(str(tree.source), {*filter(None, listed), *unlisted}, list_split)
 
 
-def _rows(text: str, delimiter: str, most: int | None = None) -> list[_Row]:
-    reader, rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), []
-    for raw in islice(reader, most):
-        cells = [cell.strip() for cell in raw]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            rows.append(_Row(reader.line_num, cells))
-    return rows
+def _tables_in(tree: Tree, folder: str, splits: Sequence[str], layout: Layout) -> list[str]:
+    names = [name for name in tree.entries(folder).files if name.lower().endswith(TABLE_SUFFIXES)]
+    chosen = [name for name in names if name.lower() in _STANDARD_NAMES]
+    if not chosen and (layout.format or layout.named_columns or not _has_class_folders(tree, folder, splits)):
+        # Kaggle's sample submission lists the test images, with labels that mean nothing.
+        chosen = [name for name in names if "submission" not in name.lower() and not name.lower().endswith(".json")]
+    return [posixpath.join(folder, name) for name in chosen]
 
 
-def _fit(path: Path, rows: list[_Row]) -> tuple[int, int]:
-    """The right delimiter is the one that cuts out files that exist."""
-    names = [cell.replace("\\", "/") for row in rows for cell in row.cells if is_image_name(cell)]
-    return sum(os.path.isfile(path.parent / name) for name in names), len(names)  # noqa: PTH113
+def _has_class_folders(tree: Tree, folder: str, splits: Sequence[str]) -> bool:
+    return any(len(tree.entries(top).folders) > 1 for top in splits or [folder])
 
 
-def _path_column(path: Path, names: list[str], first: _Row) -> int:
-    columns = [at for at, cell in enumerate(first.cells) if is_image_name(cell)]
-    named = [names.index(name) for name in _PATH_HEADERS if name in names]
-    if len(columns) != 1:
-        columns = [at for at in named if at in columns or not columns][:1]
-    if not columns:
-        raise InputError(f"{path}, line {first.line}: it is unclear which column holds the images. Head it 'path'.")
-    return columns[0]
-
-
-def _label_column(
-    path: Path, header: list[str], rows: list[_Row], taken: set[int | None], wanted: str | None
-) -> int | None:
-    width = max(len(row.cells) for row in rows)
-    free = [at for at in range(width) if at not in taken and any(row.at(at) for row in rows)]
-    titles = {at: header[at] if at < len(header) else "" for at in free}
-    named = [at for at in free if _plain(titles[at]) in ([_plain(wanted)] if wanted else _LABEL_HEADERS)]
-    if len(candidates := named if named or wanted else free) == 1:
-        return candidates[0]
-    if not candidates and not wanted:
+def _read_listing(tree: Tree, name: str, split: str | None, layout: Layout) -> _Listing | None:
+    finder, shown = FileFinder(tree, posixpath.dirname(name)), str(tree.source / name)
+    table = read_table(shown, tree.read(name), finder.exists)
+    if table is None or (images := _image_column(shown, table, finder, layout)) is None:
         return None
-    problem = f"has no labels under '{wanted}'" if wanted else "has several columns that could be the label"
-    remedy = f"Pass --label-column with one of {some(titles.values(), 8)}" if header else "Add a header: path,label"
-    raise InputError(f"{path} {problem}. {remedy}, or pass --no-labels.")
+
+    def place(row: int) -> str:
+        return f"line {table.lines[row]}"
+
+    others = [column for column in table.columns if column is not images]
+    meanings = interpret(shown, others, layout, place)
+    has_suffixes, entries = any(map(is_image_name, images.cells)), []
+    for row, cell in enumerate(images.cells):
+        where = f"{shown}, {place(row)}"
+        if not cell or (has_suffixes and not is_image_name(cell) and not finder.exists(cell)):
+            raise InputError(f"{where}: '{cell}' is no image file's name. Mend that row.")
+        own_split = meanings.splits[row] if meanings.splits else split
+        file = finder.find(cell, own_split or Path(name).stem, where)
+        label, group = (values[row] if values else "" for values in (meanings.labels, meanings.groups))
+        entries.append(_Entry(file, label, own_split, group, where))
+    form = f"a table, labels from '{meanings.label_title}'" if meanings.label_title else "a table"
+    return _Listing(name, entries, form, table.classes or ())
 
 
-def _file(folder: str, typed: str) -> str:
-    """macOS and other systems compose accents differently, and a list may have come from either."""
-    path = os.path.normpath(Path(folder, typed.replace("\\", "/")))
-    spellings = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
-    return next(filter(os.path.exists, spellings), path)
+def _image_column(name: str, table: Table, finder: FileFinder, layout: Layout) -> Column | None:
+    if layout.image_column:
+        return column_titled(name, table.columns, layout.image_column, "--image-column")
+    with_suffix = [column for column in table.columns if any(map(is_image_name, column.cells[:200]))]
+    candidates = with_suffix or [column for column in table.columns if any(map(finder.exists, column.cells[:200]))]
+    if len(candidates) > 1:
+        titled = [column for title in IMAGE_TITLES for column in candidates if plain_title(column.title) == title]
+        candidates = titled[:1] or candidates
+    if len(candidates) > 1:
+        titles = some(column.title for column in candidates)
+        raise InputError(f"{name} has several columns that could name the images ({titles}). Pass --image-column.")
+    return candidates[0] if candidates else None
 
 
-def _plain(header: str) -> str:
-    return re.sub(r"[\W_]", "", header).casefold()
+def _with_implied_splits(listing: _Listing, folders: Sequence[str], alone: bool) -> _Listing:
+    """Without a column of splits, `train.csv` is one, and so is the split folder that an image lies in."""
+    stem = Path(listing.table).stem
+    named = stem if role_of(stem) and (folders or not alone) else None
+
+    def split_of(entry: _Entry) -> str | None:
+        top = entry.file.partition("/")[0]
+        if top in folders and (not named or role_of(top) == role_of(named)):
+            return top
+        return named
+
+    return listing._replace(entries=[entry._replace(split=entry.split or split_of(entry)) for entry in listing.entries])
 
 
-def _label(cell: str) -> str:
-    """A column of numbers with a gap is saved as decimals. -1 stands for no label."""
-    whole = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", cell)
-    return "" if whole == "-1" else whole
+def _under_one_root(folder: Path, listing: _Listing) -> tuple[Tree, _Listing]:
+    """Ids are relative to a folder that holds every image, so none can lead out of another folder."""
+    # Unlike resolve, abspath keeps the names of links.
+    files = [Path(os.path.abspath(folder / entry.file)) for entry in listing.entries]  # noqa: PTH100
+    holders, root = {file.parent for file in files}, Path(os.path.abspath(folder))  # noqa: PTH100
+    if not all(holder.is_relative_to(root) for holder in holders):
+        with suppress(ValueError):
+            root = Path(os.path.commonpath(list(holders)))
+    if not all(holder.is_relative_to(root) for holder in holders):
+        raise InputError(f"{folder / listing.table} lists images on several drives. Gather them on one.")
+    paths = (file.relative_to(root).as_posix() for file in files)
+    entries = [entry._replace(file=path) for entry, path in zip(listing.entries, paths, strict=True)]
+    return Folder(root), listing._replace(entries=entries)
+
+
+def _list_split(tree: Tree, listings: Sequence[_Listing], split: str | None) -> ImageSet:
+    everything = [entry for listing in listings for entry in listing.entries]
+    chosen = [entry for entry in everything if entry.split == split]
+    entries = sorted(_once_each(chosen))
+    twice = +Counter({"listed twice": len(chosen) - len(entries)})
+    form = next(listing.form for listing in listings if any(entry.split == split for entry in listing.entries))
+    images = list_files(tree, [entry.file for entry in entries], split, twice, form)
+    classes = {entry.label for entry in everything if entry.label}.union(*(listing.classes for listing in listings))
+    grouped = images.with_groups([entry.group for entry in entries])
+    return grouped.with_labels([entry.label or None for entry in entries], sorted(classes))
+
+
+def _once_each(entries: Iterable[_Entry]) -> list[_Entry]:
+    first: dict[str, _Entry] = {}
+    for entry in entries:
+        if (above := first.setdefault(entry.file, entry)).label != entry.label:
+            raise InputError(f"{entry.where}: {entry.file} is '{entry.label}', and above '{above.label}'. Keep one.")
+    return list(first.values())

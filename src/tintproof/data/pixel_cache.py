@@ -1,45 +1,56 @@
 """Decoded images on disk, for training's many shuffled passes over data that may not fit in memory."""
 
 import tempfile
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BufferedRandom
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tintproof.batch import Batch
-from tintproof.data.batches import Prepare, stream_pixels
-from tintproof.data.imageset import ImageSet, Indices
+from tintproof.color.signatures import signatures_of
+from tintproof.data.imageset import Indices
+from tintproof.duplicates import Signatures
 from tintproof.runtime.progress import Progress
 
 
+@dataclass(frozen=True)
 class PixelCache:
-    """Random access to the prepared pixels of one or more image sets, taken as one list."""
+    """Random access to prepared pixels."""
 
-    def __init__(
-        self,
-        sets: Sequence[ImageSet],
-        labels: Indices | None,
-        prepare: Prepare,
-        folder: Path,
-        workers: int | None,
-        progress: Progress,
-    ) -> None:
-        self.ids = [image_id for images in sets for image_id in images.ids]
-        self.labels = labels
-        progress.start("Decoding", len(self.ids))
-        # The file has no name, so not even a kill leaves it behind. The mapping keeps it alive.
-        with tempfile.TemporaryFile(dir=folder) as file:
-            for pixels in chain.from_iterable(stream_pixels(images, prepare, workers, 64) for images in sets):
-                file.write(pixels.numpy().tobytes())
-                progress.advance()
-            file.flush()
-            self._pixels = np.memmap(file, np.uint8, "r", shape=(len(self.ids), *pixels.shape))
+    ids: Sequence[str]
+    labels: Indices | None
+    _file: BufferedRandom
+    _shape: torch.Size
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, rows: Indices) -> Batch:
+        pixels = torch.empty(len(rows), *self._shape, dtype=torch.uint8)
+        for image, row in zip(pixels.numpy(), rows.tolist(), strict=True):
+            self._file.seek(row * image.size)
+            self._file.readinto(image)
         labels = None if self.labels is None else torch.from_numpy(self.labels[rows])
-        return Batch(torch.from_numpy(self._pixels[rows]), labels, [self.ids[row] for row in rows])
+        return Batch(pixels, labels, [self.ids[row] for row in rows])
+
+    def signatures(self) -> Signatures:
+        parts = np.array_split(np.arange(len(self)), 1 + len(self) // 64)
+        return np.vstack([signatures_of(self[rows].pixels) for rows in parts])
+
+
+@contextmanager
+def cached_pixels(
+    ids: Sequence[str], labels: Indices | None, images: Iterable[Tensor], folder: Path, progress: Progress
+) -> Iterator[PixelCache]:
+    """The file has no name, so not even a kill leaves it behind. It is closed before its folder is removed."""
+    progress.start("Decoding", len(ids))
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for pixels in images:
+            file.write(pixels.numpy().tobytes())
+            progress.advance()
+        yield PixelCache(ids, labels, file, pixels.shape)

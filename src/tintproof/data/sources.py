@@ -1,6 +1,7 @@
 """Works out what DATA is, and lists the images of one split."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,25 +17,29 @@ from tintproof.data.caltech import open_caltech
 from tintproof.data.cifar import open_cifar
 from tintproof.data.decoding import is_image_name
 from tintproof.data.downloads import DOWNLOADS, fetch
-from tintproof.data.folders import open_folders, open_single_image
+from tintproof.data.folders import only_wrapper, open_folders, open_single_image
 from tintproof.data.hub import open_hub_data
 from tintproof.data.imageset import ImageSet
 from tintproof.data.in_memory import list_in_memory
-from tintproof.data.manifests import MANIFEST_SUFFIXES, open_manifest
-from tintproof.data.parquet import holds_images, list_parquet
-from tintproof.data.source import EVALUATION_SPLITS, Source, shards_by_split
+from tintproof.data.layout import Format, Layout
+from tintproof.data.manifests import open_labeled_folder, open_manifest
+from tintproof.data.parquet import holds_images, open_parquet
+from tintproof.data.source import Source
+from tintproof.data.splits import FOR_EVALUATION, are_splits, shards_by_split
+from tintproof.data.tables import TABLE_SUFFIXES
 from tintproof.data.tiny_imagenet import open_tiny_imagenet
-from tintproof.data.trees import Folder, Tree
+from tintproof.data.trees import Folder, Tree, is_hidden
 from tintproof.data.webdataset import is_shard, list_shards
 from tintproof.errors import InputError, some
 from tintproof.runtime.files import PathLike
+from tintproof.runtime.hub import hub_id
 from tintproof.runtime.progress import SILENT, Progress
-from tintproof.runtime.reading import hub_id
 
 Data = PathLike | ImageSet | Source | Dataset[Any] | Tensor | NDArray[Any] | Sequence[Any]
 
 # What the paper's data sets unpack to.
 _UNPACKED = ("cifar-10-batches-bin", "cifar-10-batches-py", "256_ObjectCategories", "tiny-imagenet-200")
+_AS_FOUND = Layout()
 
 
 def load_data(
@@ -42,7 +47,12 @@ def load_data(
     split: str | None = None,
     *,
     labeled: bool = True,
+    format: Format | None = None,
+    image_column: str | None = None,
     label_column: str | None = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    bit_depth: int | None = None,
     classes: Sequence[str] | None = None,
     progress: Progress = SILENT,
 ) -> ImageSet:
@@ -50,79 +60,89 @@ def load_data(
 
     Args:
         split: The default is the only one, or else the validation split, or else the test split.
-        label_column: Where the labels are in a manifest, in parquet, or in a WebDataset's JSON.
+        format: How the data is laid out, where that could be read in several ways. Likewise the columns.
+        group_column: What ties images together, such as a patient or a scene. A group counts once.
+        bit_depth: How many bits of a 16-bit file the camera fills.
         classes: For arrays and Datasets, the name of each label number.
     """
-    source = open_data(data, labeled=labeled, label_column=label_column, classes=classes, progress=progress)
-    return source.images(split, EVALUATION_SPLITS)
+    layout = Layout(labeled, format, image_column, label_column, split_column, group_column, bit_depth)
+    return open_data(data, layout, classes, progress).images(split, FOR_EVALUATION)
 
 
 def open_data(
-    data: Data,
-    *,
-    labeled: bool = True,
-    label_column: str | None = None,
-    classes: Sequence[str] | None = None,
-    progress: Progress = SILENT,
+    data: Data, layout: Layout = _AS_FOUND, classes: Sequence[str] | None = None, progress: Progress = SILENT
 ) -> Source:
     if isinstance(data, Source):
         source = data
     elif isinstance(data, str | os.PathLike):
         if classes is not None:
             raise InputError(f"{data} names its own classes. To rename them, use label_map.")
-        source = _open_name(data, labeled, label_column, progress)
+        arguments = [os.fspath(data), *layout.arguments]
+        source = _open_name(data, layout, progress).changed(lambda images: replace(images, arguments=arguments))
     else:
-        images = data if isinstance(data, ImageSet) else list_in_memory(data, labeled, classes)
+        images = data if isinstance(data, ImageSet) else list_in_memory(data, layout, classes)
         source = Source(images.source, [images.split] if images.split else (), lambda split: images)
-    return source if labeled else replace(source, list_split=lambda split: source.list_split(split).without_labels())
+    if layout.bit_depth:
+        source = source.changed(lambda images: images.with_bit_depth(layout.bit_depth))
+    return source if layout.labeled else source.changed(ImageSet.without_labels)
 
 
-def _open_name(name: PathLike, labeled: bool, label_column: str | None, progress: Progress) -> Source:
+def _open_name(name: PathLike, layout: Layout, progress: Progress) -> Source:
     path = Path(name)
+    if name in DOWNLOADS and not path.exists():
+        path = fetch(str(name), progress)
     if not path.exists():
-        if name in DOWNLOADS:
-            path = fetch(str(name), progress)
-        elif isinstance(name, str) and not _is_data_file(path) and (repository := hub_id(name)):
-            return open_hub_data(repository, labeled, label_column)
-        else:
-            raise InputError(f"{path} does not exist. Check the path, or give one of {some(DOWNLOADS)}.")
+        repository, config = re.split(r"(?:(?<=\w):(?=[\w.-]+$)|$)", str(name), maxsplit=1)
+        if isinstance(name, str) and not _is_data_file(path) and (found := hub_id(repository)):
+            return open_hub_data(found, config or None, layout)
+        raise InputError(f"{path} does not exist. Check the path, or give one of {some(DOWNLOADS)}.")
+    if source := _open_parquet(path, layout) or (_open_folder if path.is_dir() else _open_file)(path, layout):
+        return source
+    if layout.format:
+        raise InputError(f"{path} holds nothing that --format {layout.format} reads. Check the path and the format.")
+    raise InputError(f"{path} is not an image, a table, an archive or parquet with images. Give one of those.")
 
-    if tables := shards_by_split(path, filter(holds_images, _files_in(path, (".parquet",)))):
 
-        def list_split(split: str | None) -> ImageSet:
-            return list_parquet(path, tables[str(split)], str(split), labeled, label_column)
+def _open_parquet(path: Path, layout: Layout) -> Source | None:
+    files = _files_in(path, (".parquet",)) if layout.allows("parquet") else []
+    shards = shards_by_split(path, filter(holds_images, files))
+    return open_parquet(path, shards, layout) if shards else None
 
-        return Source(str(path), tables, list_split)
-    if path.is_dir():
-        return _open_folder(path, labeled, label_column)
-    if path.suffix.lower() in MANIFEST_SUFFIXES:
-        return open_manifest(path, labeled, label_column)
+
+def _open_file(path: Path, layout: Layout) -> Source | None:
     if path.name.lower().endswith(ARCHIVE_SUFFIXES):
         archive = open_archive(path)
-        if is_shard(archive):
-            return Source(str(path), (), lambda split: list_shards(path, [archive], None, labeled, label_column))
-        tree = _unwrapped(archive)
-        return _open_known(tree) or open_folders(tree, labeled)
-    if not is_image_name(path.name):
-        raise InputError(
-            f"{path} is not an image, a CSV manifest, an archive or parquet with images. Give one of those."
-        )
-    return open_single_image(path)
+        if layout.format == "webdataset" or (not layout.format and is_shard(archive)):
+            return Source(str(path), (), lambda split: list_shards(path, [archive], None, layout))
+        return _open_tree(_unwrapped(archive), layout)
+    if layout.format == "table" or (not layout.format and path.suffix.lower() in TABLE_SUFFIXES):
+        return open_manifest(path, layout)
+    return open_single_image(path) if is_image_name(path.name) else None
 
 
-def _open_folder(path: Path, labeled: bool, label_column: str | None) -> Source:
+def _open_folder(path: Path, layout: Layout) -> Source | None:
     tree = Folder(path)
-    if known := _open_known(tree):
-        return known
     # Only where there are no images, since an archive may lie beside what was unpacked from it.
-    has_images = any(map(is_image_name, tree.walk("", Counter())))
-    if not has_images and (shards := shards_by_split(path, _files_in(path, TAR_SUFFIXES))):
+    if layout.format == "webdataset" or not (layout.format or any(map(is_image_name, tree.walk("", Counter())))):
+        if not layout.format and (known := _open_known(tree)):
+            return known
+        if shards := shards_by_split(path, _files_in(path, TAR_SUFFIXES)):
 
-        def list_split(split: str | None) -> ImageSet:
-            return list_shards(path, list(map(open_archive, shards[str(split)])), split, labeled, label_column)
+            def list_split(split: str | None) -> ImageSet:
+                return list_shards(path, list(map(open_archive, shards[str(split)])), split, layout)
 
-        return Source(str(path), shards, list_split)
-    return open_folders(tree, labeled)
+            return Source(str(path), shards, list_split)
+    return _open_tree(_unwrapped(tree), layout)
+
+
+def _open_tree(tree: Tree, layout: Layout) -> Source | None:
+    if not layout.format and (known := _open_known(tree)):
+        return known
+    if layout.allows("table") and (labeled := open_labeled_folder(tree, layout)):
+        return labeled
+    if options := layout.named_columns:
+        raise InputError(f"{tree.source} has no table of its images, which {options[0]} is for. Leave it out.")
+    return open_folders(tree, layout) if layout.allows("class-folders", "split-folders") else None
 
 
 def _open_known(tree: Tree) -> Source | None:
@@ -133,11 +153,12 @@ def _open_known(tree: Tree) -> Source | None:
 
 
 def _unwrapped(tree: Tree) -> Tree:
-    """Archives are mostly made of a folder. One that holds images itself may be a class, and stays."""
-    folders, files, _ = tree.entries()
-    if len(folders) == 1 and not any(map(is_image_name, files)) and tree.entries(folders[0]).folders:
-        return _unwrapped(tree.inside(folders[0]))
-    return tree
+    """Data is often packed or unpacked inside one more folder. A split's folder stays, and so does one with a table."""
+    inner = only_wrapper(tree)
+    has_table = any(name.lower().endswith((".csv", ".tsv", ".jsonl")) for name in tree.entries().files)
+    if inner is None or has_table or (isinstance(tree, Folder) and are_splits([inner])):
+        return tree
+    return _unwrapped(tree.inside(inner))
 
 
 def _files_in(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -146,10 +167,11 @@ def _files_in(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
         return [path] if path.name.endswith(suffixes) else []
     for depth in range(3):
         # With the suffix in the pattern, a million images beside them cost only a look at their names.
-        if files := [file for suffix in suffixes for file in path.glob("[!.]*/" * depth + f"[!.]*{suffix}")]:
+        found = (file for suffix in suffixes for file in path.glob("*/" * depth + f"*{suffix}"))
+        if files := [file for file in found if not any(map(is_hidden, file.relative_to(path).parts))]:
             return sorted(files)
     return []
 
 
 def _is_data_file(path: Path) -> bool:
-    return is_image_name(path.name) or path.name.endswith((".parquet", *MANIFEST_SUFFIXES, *ARCHIVE_SUFFIXES))
+    return is_image_name(path.name) or path.name.endswith((".parquet", *TABLE_SUFFIXES, *ARCHIVE_SUFFIXES))

@@ -5,6 +5,7 @@ from posixpath import basename, join
 
 from tintproof.data.folders import list_folder, open_folders
 from tintproof.data.imageset import ImageSet
+from tintproof.data.layout import Layout
 from tintproof.data.source import Source
 from tintproof.data.trees import Tree
 
@@ -24,10 +25,10 @@ def open_tiny_imagenet(tree: Tree) -> Source | None:
         images = list_folder(tree, split, labeled=False)
         lines = tree.read(join(split or "", _ANNOTATIONS)).decode("utf-8-sig", "replace").splitlines()
         labels = {cells[0]: cells[1] for cells in map(str.split, lines) if len(cells) > 1}
-        return images.with_labels([labels.get(basename(name)) for name in images.ids])
+        return replace(images, form="Tiny ImageNet").with_labels([labels.get(basename(name)) for name in images.ids])
 
     if is_annotated(""):
         return Source(str(tree.source), (), list_split)
     if "val" in tree.entries().folders and is_annotated("val"):
-        return replace(open_folders(tree, labeled=True), list_split=list_split)
+        return replace(open_folders(tree, Layout()), list_split=list_split)
     return None

@@ -9,6 +9,13 @@ from pathlib import Path
 from posixpath import join
 from typing import NamedTuple
 
+# What operating systems and network drives add: thumbnails, deleted files and snapshots.
+_SYSTEM_FOLDERS = {
+    *("__macosx", "__pycache__", "lost+found", "$recycle.bin", "system volume information"),
+    *("@eadir", "@tmp", "@sharebin", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
+    *("~snapshot", "network trash folder", "temporary items"),
+}
+
 
 class Entries(NamedTuple):
     """What one folder holds, by name and in order, with a count of what was left out."""
@@ -19,7 +26,7 @@ class Entries(NamedTuple):
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name.casefold() in _SYSTEM_FOLDERS
 
 
 class Tree(ABC):
@@ -32,6 +39,9 @@ class Tree(ABC):
 
     @abstractmethod
     def file(self, path: str) -> Path | bytes: ...
+
+    @abstractmethod
+    def has_file(self, path: str) -> bool: ...
 
     @abstractmethod
     def inside(self, folder: str) -> "Tree":
@@ -68,6 +78,9 @@ class Folder(Tree):
 
     def file(self, path: str) -> Path:
         return self.source / path
+
+    def has_file(self, path: str) -> bool:
+        return os.path.isfile(self.source / path)  # noqa: PTH113  # Unlike Path's, it takes any text.
 
     def inside(self, folder: str) -> "Folder":
         return Folder(self.source / folder)

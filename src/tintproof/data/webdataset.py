@@ -9,9 +9,11 @@ from posixpath import join, split
 from tintproof.data.archives import Archive
 from tintproof.data.decoding import is_image_name
 from tintproof.data.imageset import Encoded, ImageSet, Indices
+from tintproof.data.layout import Layout
+from tintproof.data.tables import single_labels
 from tintproof.errors import InputError, reason
 
-_LABEL_KEYS = ("label", "cls", "class")
+_LABEL_KEYS = ("label", "cls", "class", "category", "target")
 
 
 def is_shard(archive: Archive) -> bool:
@@ -21,9 +23,7 @@ def is_shard(archive: Archive) -> bool:
     return any(path.endswith(".cls") or "/" not in path for path in sidecars)
 
 
-def list_shards(
-    source: Path, shards: Sequence[Archive], split_name: str | None, labeled: bool, label_key: str | None
-) -> ImageSet:
+def list_shards(source: Path, shards: Sequence[Archive], split_name: str | None, layout: Layout) -> ImageSet:
     passed_over: Counter[str] = Counter()
     samples, labels = [], []
     for shard in shards:
@@ -34,7 +34,7 @@ def list_shards(
             raise InputError(f"{shard.source} has several images for the sample '{twice[0]}'. Keep one for each.")
         passed_over += Counter({"not an image file": sum(_key(path) not in keys for path in paths)})
         samples += [(shard, path) for path in images]
-        labels += [_label(shard, key, label_key) if labeled else None for key in images.values()]
+        labels += [_label(shard, key, layout.label_column) if layout.labeled else None for key in images.values()]
     if not samples:
         raise InputError(f"{source} holds no images. Give shards whose samples have a .jpg or .png file.")
 
@@ -42,7 +42,7 @@ def list_shards(
         return (shard.file(path) for shard, path in (samples[row] for row in rows))
 
     ids = [f"{shard.source.name}/{path}" for shard, path in samples]
-    return ImageSet.of(source, split_name, ids, read, passed_over).with_labels(labels)
+    return ImageSet.of(source, "WebDataset", split_name, ids, read, passed_over).with_labels(labels)
 
 
 def _key(path: str) -> str:
@@ -60,4 +60,6 @@ def _label(shard: Archive, key: str, label_key: str | None) -> str | None:
             label = next((fields[name] for name in ([label_key] if label_key else _LABEL_KEYS) if name in fields), None)
     except (ValueError, TypeError) as error:
         raise InputError(f"The label of {key} in {shard.source} is damaged ({reason(error)}). Mend it.") from error
+    if isinstance(label, list | dict):
+        (label,) = single_labels(shard.source, f"{key}.json", [label])
     return None if label in (None, "", -1, "-1") else str(label)

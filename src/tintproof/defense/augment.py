@@ -1,24 +1,31 @@
 """Batched augmentation, with every choice keyed on the image and the epoch."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tintproof.attacks import Attack, Search
-from tintproof.attacks.oracle import Oracle
+from tintproof.attacks import Attack, resolve_attacks
+from tintproof.attacks.catalog import AttackChoice
+from tintproof.attacks.target import TargetModel
 from tintproof.defense.distortion import distort
 from tintproof.defense.loop import Step
 from tintproof.defense.recipe import Recipe
+from tintproof.errors import InputError
 
 
-class Opponent(NamedTuple):
-    """What a search needs: the model as it is now, and the answers to take from it."""
+def training_attacks(choice: AttackChoice, recipe: Recipe) -> dict[str, Attack]:
+    attacks = resolve_attacks(choice, scale=recipe.scale, bias=recipe.bias) if choice else {}
+    for attack in attacks.values():
+        if attack.fit_size:
+            raise InputError(f"{attack.name} is fitted to a finished model. Train on mix-search instead.")
+    return attacks
 
-    oracle: Oracle
-    targets: Tensor
+
+def describe(attacks: Sequence[Attack]) -> list[dict[str, Any]]:
+    return [{"name": attack.name, **attack.settings} for attack in attacks]
 
 
 def move(step: Step, recipe: Recipe) -> Tensor:
@@ -38,9 +45,14 @@ def move(step: Step, recipe: Recipe) -> Tensor:
 
 
 def recolor(
-    pixels: Tensor, step: Step, recipe: Recipe, attacks: Sequence[Attack], opponent: Opponent | None = None
+    pixels: Tensor,
+    step: Step,
+    recipe: Recipe,
+    attacks: Sequence[Attack],
+    model: TargetModel | None = None,
+    targets: Tensor | None = None,
 ) -> Tensor:
-    """Shift a share of the uint8 pixels, each image by one of the attacks."""
+    """Shift a share of the uint8 pixels, each image by one of the attacks. A search needs `model` and `targets`."""
     if not attacks:
         return pixels
     if recipe.color_draws == "fixed-copy":
@@ -52,18 +64,15 @@ def recolor(
     pixels = pixels.clone()
     for number, attack in enumerate(attacks):
         if (rows := chosen & (picks == number)).any():
-            own = draws[rows.numpy()]
-            if isinstance(attack, Search) and opponent:
-                parameters = attack.run(pixels[rows], opponent.targets[rows], opponent.oracle, own).worst
-            else:
-                parameters = attack.draw(own)
+            goals = None if targets is None else targets[rows]
+            parameters = attack.propose(pixels[rows], goals, model, draws[rows.numpy()]).parameters
             pixels[rows] = attack.render(pixels[rows], parameters)
     return pixels
 
 
-def shrink(images: Tensor, step: Step, recipe: Recipe) -> Tensor:
+def shrink(images: Tensor, elapsed: float, recipe: Recipe) -> Tensor:
     """Early steps learn coarse features, so they can run on smaller images at little over half the cost."""
-    if step.elapsed >= recipe.small_start:
+    if elapsed >= recipe.small_start:
         return images
     small: Tensor = F.interpolate(images, [side * 3 // 4 + 1 for side in images.shape[-2:]], mode="bilinear")
     return small

@@ -1,9 +1,9 @@
 """The saved state of unfinished training."""
 
+import io
 import json
-import pickle
-import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,39 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tintproof.errors import InputError, differences, reason
-from tintproof.runtime.files import atomic_file
+from tintproof.runtime.files import atomic_file, draft_of, in_the_way, is_signed
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import require_known_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = ".checkpoints"
+STAGES = ("shield", "corrector", "refinement", "network")
 
 
 class Checkpoints:
     """One file for each stage of a job, kept in its output folder until the model is written."""
 
-    def __init__(self, out: Path, settings: Mapping[str, Any], overwrite: bool, ranks: Ranks) -> None:
-        """`settings` is everything that decides the weights. `overwrite` discards a job that had others."""
+    def __init__(self, out: Path, ranks: Ranks) -> None:
         self.ranks = ranks
         self._folder = out / FOLDER
-        self._settings = json.loads(json.dumps(settings))
-        ranks.from_leader(lambda: self._require_resumable(overwrite))
+        self._settings: dict[str, Any] = {}
+        ranks.from_leader(self._require_ours)
+
+    def version_1_settings(self) -> dict[str, Any]:
+        """A job that was interrupted under other defaults ends with those that it began with."""
+
+        def stored() -> dict[str, Any]:
+            with suppress(InputError):
+                for state in map(self._read, self._files()):
+                    return dict(state["settings"]) if state["format_version"] == 1 else {}
+            return {}
+
+        return self.ranks.from_leader(stored)
+
+    def begin(self, settings: Mapping[str, Any], overwrite: bool) -> None:
+        """`settings` is everything that decides the weights. `overwrite` discards a job that had others."""
+        self._settings = json.loads(json.dumps(settings, default=repr))
+        self.ranks.from_leader(lambda: self._require_resumable(overwrite))
 
     def save(self, stage: str, step: int, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if not self.ranks.leads:
@@ -40,12 +56,14 @@ class Checkpoints:
             "module": module.state_dict(),
             "optimizers": [optimizer.state_dict() for optimizer in optimizers],
         }
-        with atomic_file(self._folder / f"{stage}.pt") as draft, draft.open("wb") as file:
-            torch.save(state, file)
+        # By way of memory, because torch reports a full disk as an error of its own.
+        torch.save(state, content := io.BytesIO())
+        with atomic_file(self._file(stage)) as draft:
+            draft.write_bytes(content.getbuffer())
 
     def restore(self, stage: str, module: nn.Module, optimizers: Sequence[Optimizer]) -> int:
         """Load the stage's state if it has one, and return the number of steps done."""
-        path = self._folder / f"{stage}.pt"
+        path = self._file(stage)
         if not (state := self.ranks.from_leader(lambda: self._read(path) if path.exists() else None)):
             return 0
         module.load_state_dict(state["module"])
@@ -54,13 +72,36 @@ class Checkpoints:
         return int(state["step"])
 
     def discard(self) -> None:
-        if self.ranks.leads:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        """Remove the stages' own files, and nothing else that lies in a folder of this name."""
+        if not self.ranks.leads:
+            return
+        for path in map(self._file, STAGES):
+            path.unlink(missing_ok=True)
+            draft_of(path).unlink(missing_ok=True)
+        with suppress(OSError):
+            self._folder.rmdir()
+
+    def _file(self, stage: str) -> Path:
+        return self._folder / f"{stage}.pt"
+
+    def _files(self) -> list[Path]:
+        return [path for path in map(self._file, STAGES) if path.exists()]
+
+    def _require_ours(self) -> None:
+        if self._folder.is_file():
+            raise in_the_way(self._folder)
+        for path in self._files():
+            if not is_signed(path, b"format_version"):
+                raise in_the_way(path)
 
     def _require_resumable(self, overwrite: bool) -> None:
         try:
-            for path in sorted(self._folder.glob("*.pt")):
-                self._read(path)
+            for state in map(self._read, self._files()):
+                if changes := differences(state["settings"], self._settings):
+                    raise InputError(
+                        f"{self._folder.parent} holds unfinished training with other settings ({changes}). "
+                        "Repeat the earlier command to resume it, or pass --overwrite to start over."
+                    )
         except InputError:
             if not overwrite:
                 raise
@@ -68,13 +109,9 @@ class Checkpoints:
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:
-            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+            state = dict(torch.load(path, map_location="cpu", weights_only=True))
+            version, _ = state["format_version"], [state[key] for key in ("settings", "step", "module", "optimizers")]
+        except Exception as error:  # A damaged file raises whatever it trips into.
             raise InputError(f"{path} is damaged ({reason(error)}). Pass --overwrite to start over.") from error
-        require_known_format(path, state["format_version"], FORMAT_VERSION)
-        if changes := differences(state["settings"], self._settings):
-            raise InputError(
-                f"{self._folder.parent} holds unfinished training with other settings ({changes}). "
-                f"Repeat the earlier command to resume it. To start over, pass --overwrite or delete its {FOLDER}."
-            )
+        require_known_format(path, version, FORMAT_VERSION)
         return state

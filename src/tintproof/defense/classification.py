@@ -3,23 +3,27 @@
 import fnmatch
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from timm.layers import DropPath
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torchvision.ops import StochasticDepth
 
 from tintproof.attacks import Attack
-from tintproof.attacks.oracle import Oracle
+from tintproof.attacks.target import TargetModel
 from tintproof.color.pixels import to_float
 from tintproof.data.pixel_cache import PixelCache
-from tintproof.defense.augment import Opponent, move, recolor, shrink
-from tintproof.defense.loop import Step, Trainer
+from tintproof.defense.augment import move, recolor, shrink
+from tintproof.defense.loop import Objective, Step, Trainer
 from tintproof.defense.optimizers import SHIELD
+from tintproof.defense.precision import trusts_bfloat16
 from tintproof.defense.recipe import Recipe
 from tintproof.errors import InputError, some
 from tintproof.models.classifier import Classifier
-from tintproof.runtime.devices import has_native_bfloat16
 
-_TEMPERATURE = 2.0
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_REGULARIZERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout, DropPath, StochasticDepth)
+_IMAGES_FOR_THE_PRECISION_CHECK = 16
 
 
 def fit_network(
@@ -34,8 +38,12 @@ def fit_network(
 
     The teacher sees each image before recoloring: its answers are what the model should keep giving.
     """
-    distilled = recipe.distillation if teacher else 0.0
-    bfloat16 = recipe.bfloat16 and has_native_bfloat16(trainer.device)
+    task, distilled = model.task, recipe.distillation if teacher else 0.0
+    trained = _trainable(model, recipe)
+    _start_training(model.network, recipe, is_fresh=teacher is None)
+    sample = images[np.arange(min(len(images), _IMAGES_FOR_THE_PRECISION_CHECK))].pixels.to(trainer.device)
+    sizes = [to_float(sample), *([shrink(to_float(sample), 0, recipe)] if recipe.small_start else [])]
+    bfloat16 = recipe.bfloat16 and all(trainer.ranks.gather(all(trusts_bfloat16(model, each) for each in sizes)))
 
     def as_deployed(images: Tensor) -> Tensor:
         """A search's queries must not move batch norm's statistics."""
@@ -49,18 +57,27 @@ def fit_network(
         clean, labels = move(step, recipe), step.batch.labels
         with torch.no_grad():
             wanted = teacher.in_bfloat16(to_float(clean), bfloat16) if teacher and distilled else None
-        targets = wanted.argmax(1) if labels is None and wanted is not None else labels
-        opponent = None if targets is None else Opponent(Oracle(as_deployed, len(clean)), targets)
-        shown = shrink(to_float(recolor(clean, step, recipe, attacks, opponent)), step, recipe)
-        logits = model.in_bfloat16(shown, bfloat16)
-        loss: Tensor = logits.new_zeros(())
+        targets = task.predict(wanted) if labels is None and wanted is not None else labels
+        recolored = recolor(clean, step, recipe, attacks, TargetModel(as_deployed, len(clean), task=task), targets)
+        outputs = model.in_bfloat16(shrink(to_float(recolored), step.elapsed, recipe), bfloat16)
+        loss: Tensor = outputs.new_zeros(())
         if labels is not None and distilled < 1:
-            loss += (1 - distilled) * F.cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)
+            loss = loss + (1 - distilled) * task.loss(outputs, labels, recipe.label_smoothing).mean()
         if wanted is not None:
-            loss += distilled * _divergence(logits, wanted)
+            loss = loss + distilled * task.divergence(outputs, wanted).mean()
         return loss
 
-    trainer.fit("network", _trainable(model, recipe), loss_at, images, recipe)
+    trainer.fit("network", Objective(trained, loss_at), images, recipe)
+
+
+def _start_training(network: nn.Module, recipe: Recipe, is_fresh: bool) -> None:
+    """A user's own modules stay in evaluation mode: in training they may return something else, and be misread."""
+    network.train(is_fresh)
+    for part in network.modules():
+        if isinstance(part, _NORMS):
+            part.training = not recipe.freeze_norm
+        elif isinstance(part, _REGULARIZERS):
+            part.training = recipe.dropout
 
 
 def _trainable(model: Classifier, recipe: Recipe) -> nn.Module:
@@ -80,9 +97,3 @@ def _trainable(model: Classifier, recipe: Recipe) -> nn.Module:
         return model.network
     # Its weights alone, so that it stays in evaluation mode and keeps the statistics of all kinds of shifts.
     return nn.ModuleDict({"network": model.network, SHIELD: nn.ParameterList(model.shield.parameters())})
-
-
-def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
-    """The distillation loss of Hinton, Vinyals and Dean (2015)."""
-    student, teacher = ((each / _TEMPERATURE).log_softmax(1) for each in (logits, wanted))
-    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * _TEMPERATURE**2

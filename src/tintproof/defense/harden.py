@@ -1,195 +1,225 @@
-"""Fixing a trained model, and measuring whether it worked."""
+"""Fixing a trained model: audit it, train candidates against what hurts, and keep the best that does no harm."""
 
+import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
-from tintproof.attacks.catalog import AttackChoice, resolve_attacks
-from tintproof.auditing.audit import audit
-from tintproof.auditing.provenance import shared_fingerprint
-from tintproof.data.batches import without_unreadable
+import numpy as np
+
+from tintproof.attacks import Attack
+from tintproof.data.batches import fingerprint_of
 from tintproof.data.imageset import ImageSet
-from tintproof.data.labels import LabelOrder, LabelRules, model_labels
-from tintproof.data.pixel_cache import PixelCache
+from tintproof.data.layout import Layout
+from tintproof.data.source import Source
 from tintproof.data.sources import Data, open_data
+from tintproof.data.splits import FOR_EVALUATION
+from tintproof.defense.augment import describe
+from tintproof.defense.budget import Budget
+from tintproof.defense.candidates import CandidateTrainer
 from tintproof.defense.checkpoint import Checkpoints
-from tintproof.defense.classification import fit_network
-from tintproof.defense.evaluation import divide
+from tintproof.defense.choosing import Chooser, Trial, require_no_harm
+from tintproof.defense.division import Divider
 from tintproof.defense.loop import Trainer
-from tintproof.defense.recipe import Recipe, RecipeChoice, resolve_recipe
-from tintproof.defense.restoration import fit_shield, thumbnails_for
-from tintproof.defense.train import describe, training_attacks
-from tintproof.errors import InputError, require_at_least
+from tintproof.defense.options import HardenOptions
+from tintproof.defense.paired_audits import PairedAudits, on_samples
+from tintproof.defense.stages import Stages
+from tintproof.defense.targeting import Targeting
+from tintproof.errors import InputError, NoSafeModel
+from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier
-from tintproof.models.folder import AUDITS, MODEL_FOLDER, read_shield, write_model
+from tintproof.models.front_end import shipped_shield
 from tintproof.models.loading import Model, load_model
-from tintproof.models.shield import SHIPPED_SHIELD
+from tintproof.models.manifest import AUDITS, MODEL_FOLDER
+from tintproof.models.storing import record_files, write_model
+from tintproof.options import read_options
 from tintproof.report.changes import Comparison
 from tintproof.report.comparison import compare
 from tintproof.report.page import comparison_page
-from tintproof.report.run_folder import COMPARISON_PAGE
+from tintproof.report.publishing import publish_run
+from tintproof.report.run_folder import COMPARISON_PAGE, REPORT, run_folder
 from tintproof.runtime.devices import pick_device
-from tintproof.runtime.files import PathLike, require_apart
-from tintproof.runtime.progress import SILENT, Progress
+from tintproof.runtime.files import PathLike, public_name, require_apart
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
 
-Method = Literal["shield", "finetune", "both"]
-
-_DISTILLATION_FOR_A_SUBSET = 0.9
+_MOST_TO_TRAIN_ON = 6000
+_AUDIT_FILES = [f"{AUDITS}/{name}" for name in (COMPARISON_PAGE, f"before/{REPORT}", f"after/{REPORT}")]
 
 
 @dataclass(frozen=True)
 class Hardened:
-    """`comparison` and its `page` are None if there were no images to audit on. `note` says which were used."""
+    """`choice` says what was done to the model, and `note` on which images that was chosen and checked.
+
+    `comparison` and its `page` are None if there were no images to audit on.
+    """
 
     model: Classifier
-    comparison: Comparison | None
-    page: Path | None
+    choice: str
     note: str
+    remarks: list[str] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    comparison: Comparison | None = None
+    page: Path | None = None
 
 
-def harden(
-    model: Model,
-    data: Data | None = None,
-    *,
-    out: PathLike,
-    method: Method = "shield",
-    augment: AttackChoice | None = None,
-    scale: float | None = None,
-    bias: float | None = None,
-    recipe: RecipeChoice | None = None,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    split: str | None = None,
-    limit: int | None = None,
-    labeled: bool = True,
-    label_map: Mapping[str, str] | None = None,
-    label_order: LabelOrder | None = None,
-    skip_unreadable: bool = False,
-    eval_data: Data | None = None,
-    eval_limit: int | None = None,
-    attacks: AttackChoice | None = None,
-    suite: str | None = None,
-    trials: int | None = None,
-    seed: int = 0,
-    workers: int | None = None,
-    device: str = "auto",
-    distributed: bool | None = None,
-    overwrite: bool = False,
-    progress: Progress = SILENT,
-) -> Hardened:
-    """Write a model that withstands color shifts to the folder `out`, and audit it before and after.
+def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: Any) -> Hardened:
+    """Write a model that withstands the color shifts that hurt this one to the folder `out`.
 
     The given model is left as it was. If training is interrupted, the same call resumes it.
 
     Args:
-        data: Training images, with or without labels. Without any, `"shield"` uses the shipped shield.
-        method: A `"shield"` in front of the untouched network, a `"finetune"` of the network, or `"both"`.
-        augment: The attacks that a fine-tune recolors with, at `scale` and `bias`. The default is CCP.
-        recipe: Changes to the fine-tune or, for `"shield"`, to the shield's fit. So are `epochs` and `batch_size`.
-        eval_data: Images to audit on. The default is the validation or test split, or else held-out images.
-        attacks: What to audit with, on at most `eval_limit` images. The default `suite` here is `"quick"`.
+        data: Training images, with or without labels. Only ImageNet and CIFAR-10 models can do without.
+        options: The fields of the groups in `HardenOptions`, such as `max_clean_drop="2%"`. docs/hardening.md has them.
+
+    Raises:
+        NoSafeModel: Nothing beat the original without harm, so nothing was written.
     """
-    original, out, target, ranks = load_model(model), Path(out), pick_device(device), Ranks.join(distributed)
-    _require_possible(method, original, data)
-    require_at_least(1, trials=trials, eval_limit=eval_limit)
-    suite = suite or (None if attacks else "quick")
-    resolve_attacks(attacks, suite, scale, bias)  # Fail now and not after training.
-    recipes = _recipes(method, recipe, epochs=epochs, batch_size=batch_size, scale=scale, bias=bias)
-    if method == "finetune" and recipes["network"].shield_rate and original.shield is None:
-        raise InputError(f"The recipe has a shield_rate, but {original.name} has no shield. Use --method both.")
-    recolorings = training_attacks(augment or "ccp-variable", recipes.get("network") or recipes["shield"])
-    rules = LabelRules(label_map or {}, label_order)
-
-    def screen(images: ImageSet) -> ImageSet:
-        return without_unreadable(images, workers, progress, ranks) if skip_unreadable else images
-
+    settled, given, out = read_options(HardenOptions, "harden", options), load_model(model), Path(out)
+    _require_possible(given, data, settled)
+    hardening, running = settled.hardening, settled.running
     own, other = (
-        None if each is None else open_data(each, labeled=labeled, progress=progress) for each in (data, eval_data)
+        None if each is None else open_data(each, Layout(hardening.labeled), progress=running.progress)
+        for each in (data, hardening.eval_data)
     )
-    training, evaluation, note = divide(own, split, other, seed, screen)
-    require_apart(out, *original.sources, *(images.source for images in (training, evaluation) if images))
+    earlier_run = [run_folder(hardening.from_run)] if hardening.from_run else []
+    require_apart(out, *given.sources, *earlier_run, *(source.name for source in (own, other) if source))
 
-    with ranks.writing(MODEL_FOLDER, out, overwrite) as draft:
-        hardened = original.working_copy(target)
-        hardened.name, outputs = str(out), hardened.count_outputs()
-        if evaluation:
-            rules.within(evaluation).match(evaluation, original.class_spellings(), outputs)
-        if "shield" in recipes:
-            hardened.shield = read_shield(SHIPPED_SHIELD).to(target)
-
-        settings: dict[str, Any] = {"method": method, "model": original.fingerprint(), "seed": seed}
-        matches = {}
-        if training:
-            if "network" in recipes:
-                matches = rules.within(training).match(training, original.class_spellings(), outputs)
-                recipes["network"] = _with_enough_distillation(recipes["network"], matches, outputs)
-            training = training.sample(limit, seed)
-            progress.note(f"Training data: {training}")
-            settings |= {
-                "data": shared_fingerprint(training, ranks),
-                "labels": matches,
-                "attacks": describe(recolorings),
-            }
-            settings |= {stage: each.model_dump() for stage, each in recipes.items()}
-        trainer = Trainer(seed, target, Checkpoints(out, settings, overwrite, ranks), progress)
-
-        mine = training and trainer.share(training)
-        if mine and hardened.shield and "shield" in recipes:
-            cache = PixelCache([mine], None, thumbnails_for(original.preprocessing), draft, workers, progress)
-            fit_shield(trainer, hardened.shield, cache, recipes["shield"])
-        if mine and "network" in recipes:
-            prepare, labels = original.preprocessing.geometry(), model_labels(mine, matches)
-            cache = PixelCache([mine], labels, prepare, draft, workers, progress)
-            fit_network(trainer, hardened, cache, recipes["network"], recolorings, original.working_copy(target))
-        if ranks.leads:
-            write_model(hardened, draft, {"command": "harden", **settings, "versions": software_versions()})
-
-        comparison = None
-        if evaluation:
-            options: dict[str, Any] = {"attacks": attacks, "suite": suite, "trials": trials, "scale": scale}
-            options |= {"bias": bias, "label_map": rules.within(evaluation).renames, "label_order": label_order}
-            options |= {"limit": eval_limit, "seed": seed, "workers": workers, "device": device}
-            for name, each in (("before", original), ("after", hardened)):
-                audit(each, evaluation, draft / AUDITS / name, distributed=distributed, progress=progress, **options)
-            comparison = ranks.from_leader(lambda: _compared(draft / AUDITS, note))
-    trainer.checkpoints.discard()
-    page = out / AUDITS / COMPARISON_PAGE if comparison else None
-    return Hardened(hardened.to(original.mean.device), comparison, page, note)
+    ranks = Ranks.join(running.distributed)
+    with ranks.writing(MODEL_FOLDER, out, running.overwrite, _AUDIT_FILES if own or other else []) as draft:
+        job = _Job(given, settled, out, draft, ranks)
+        try:
+            result = job.train_and_choose(own, other) if own else job.take_the_shipped_shield(other)
+        except NoSafeModel:
+            job.checkpoints.discard()
+            raise
+    job.checkpoints.discard()
+    return replace(result, model=result.model.to(given.mean.device))
 
 
-def _compared(audits: Path, note: str) -> Comparison:
-    comparison = compare(audits / "before", audits / "after")
-    (audits / COMPARISON_PAGE).write_text(comparison_page(comparison, note), "utf-8")
-    return comparison
-
-
-def _require_possible(method: Method, model: Classifier, data: Data | None) -> None:
-    if method not in get_args(Method):
-        raise InputError(f"There is no method '{method}'. Choose from: {', '.join(get_args(Method))}.")
-    if method != "shield" and data is None:
-        raise InputError(f"--method {method} needs training images. Give DATA, or use --method shield.")
-    if method != "shield" and not list(model.network.parameters()):
+def _require_possible(model: Classifier, data: Data | None, options: HardenOptions) -> None:
+    method = options.hardening.method
+    if method in ("finetune", "both") and data is None:
+        raise InputError(f"--method {method} needs training images. Give DATA.")
+    if method in ("finetune", "both") and not list(model.network.parameters()):
         raise InputError(f"{model.name} has no weights to fine-tune in PyTorch. Use --method shield.")
+    if data is None and (model.shield is not None or not are_everyday_objects(model.classes, all_of_them=True)):
+        why = "has other classes than ImageNet's or CIFAR-10's" if model.shield is None else "is hardened already"
+        raise InputError(
+            f"{model.name} {why}, and without data nothing shows that the shipped shield would do it no harm. "
+            "Give some of your photos as DATA. They need no labels."
+        )
+    if data is None and (options.training.augment or options.hardening.from_run):
+        raise InputError("--augment and --from say what to train against, which needs training images. Give DATA.")
 
 
-def _with_enough_distillation(recipe: Recipe, matches: Mapping[str, int], outputs: int) -> Recipe:
-    """Labels say nothing of the classes that the data lacks. Only the original model can keep those alive."""
-    if len(set(matches.values())) == outputs:
-        return recipe
-    least = _DISTILLATION_FOR_A_SUBSET if matches else 1.0
-    return recipe.model_copy(update={"distillation": max(least, recipe.distillation)})
+class _Job:
+    def __init__(self, given: Classifier, options: HardenOptions, out: Path, draft: Path, ranks: Ranks) -> None:
+        self._given, self._options, self._out, self._draft, self._ranks = given, options, out, draft, ranks
+        self._original = given.working_copy(pick_device(options.running.device))
+        self._outputs, self._budget = self._original.count_outputs(), Budget.of(self._original)
+        self.checkpoints = Checkpoints(out, ranks)
+        self._begun = self.checkpoints.version_1_settings()
+        self._targeting = Targeting(given, options, was_begun=bool(self._begun))
+        self._divider = Divider(given.preprocessing.geometry(), options.selection, options.running, ranks)
+        self._scratch = draft / "scratch"
+        self._scratch.mkdir()
 
+    def take_the_shipped_shield(self, eval_data: Source | None) -> Hardened:
+        model = self._original.working_copy(self._original.mean.device)
+        model.shield = shipped_shield().to(model.mean.device)
+        images, note = None, "Not audited: there was no data. Pass --eval-data to measure the change."
+        if eval_data:
+            images = self._divider.screened(eval_data.images(None, FOR_EVALUATION))
+            note = f"Audited on {public_name(images.source)}."
+        result = Hardened(model, "the shipped shield", note)
+        return self._checked_and_written(result, images, self._targeting.the_papers().audited_attacks, {})
 
-def _recipes(method: Method, given: RecipeChoice | None, **options: float | None) -> dict[str, Recipe]:
-    """The stages that a method trains, each with its recipe."""
-    own = resolve_recipe("shield" if method == "shield" else "finetune", given, **options)
-    if own.pretrained or own.preprocessing:
-        raise InputError("harden keeps the model's weights and preprocessing. Take those out of the recipe.")
-    if method == "shield" and (own.freeze or own.shield_rate):
-        raise InputError("freeze and shield_rate are for a fine-tune. Take them out, or use --method both.")
-    if method == "shield":
-        return {"shield": own}
-    return {"shield": resolve_recipe("shield"), "network": own} if method == "both" else {"network": own}
+    def train_and_choose(self, data: Source, eval_data: Source | None) -> Hardened:
+        options, running, given = self._options, self._options.running, self._given
+        stages, named = Stages(self._original, options, self._budget, self._begun), self._targeting.named()
+        most = options.selection.limit or (None if named and stages.is_long(named) else _MOST_TO_TRAIN_ON)
+        division = self._divider.divide(data, eval_data, most, may_hold_out=not self._begun)
+        training = division.training
+        require_apart(self._out, *training.folders(), *division.report.folders())
+        matches = self._matches(training)
+        self._matches(division.report)  # Fails now, and not after training.
+        running.progress.setting(f"Preprocessing: {given.preprocessing}, from {given.origin}")
+        running.progress.setting(f"Training data: {training}")
+
+        audits = self._audits_for_choosing(division.choosing, named.audited_attacks if named else {})
+        threat = named or self._targeting.found_by(audits)
+        recipes = stages.recipes(threat, len(set(matches.values())) / self._outputs)
+        settings = {
+            "code": given.code_fingerprint(),
+            "data": fingerprint_of(training, self._ranks).total,
+            "labels": matches,
+            "attacks": describe(threat.training_attacks),
+            **{stage: recipe.model_dump() for stage, recipe in recipes.items()},
+        }
+        self.checkpoints.begin(self._basic_settings() | settings, running.overwrite)
+        trainer = Trainer(running.seed, self._original.mean.device, self.checkpoints, running.progress)
+        chooser = Chooser(audits, division.is_unseen, options.hardening)
+        candidates = CandidateTrainer(self._original, trainer, recipes, threat, self._budget, chooser)
+        offers = candidates.train(training, matches, self._scratch, running.workers)
+        choice, model = chooser.choose(offers, candidates.threat.condition_names)
+
+        known = [] if given.training_images is None else [given.training_images]
+        model.training_images = np.vstack([*known, self._divider.signatures(training)])
+        titles = given.class_titles(self._outputs, matches)
+        remarks = [*(change.in_words(titles) for change in candidates.left_out), *chooser.remarks()]
+        settings["left_out"] = [change.condition for change in candidates.left_out]
+        result = Hardened(model, choice, division.note, remarks, chooser.trials)
+        return self._checked_and_written(result, division.report, threat.audited_attacks, settings)
+
+    def _checked_and_written(
+        self, result: Hardened, images: ImageSet | None, targets: Mapping[str, Attack], settings: dict[str, Any]
+    ) -> Hardened:
+        """The images of the report are used here, once, and can only stop the model from being written."""
+        model, audits = result.model, None
+        model.name, model.sources, model.arguments = str(self._out), (self._out.resolve(),), ()
+        model.is_hardened = True
+        if images:
+            audits = self._audits_for_the_report(images, targets)
+            comparison = audits.compared(model, "Auditing the result")
+            require_no_harm(result.choice, comparison, self._options.hardening.allowed_drop)
+            result = replace(result, comparison=comparison, page=self._out / AUDITS / COMPARISON_PAGE)
+        provenance = {"command": "harden", **self._basic_settings(), **settings, "choice": result.choice}
+        self._ranks.from_leader(lambda: self._write(result, audits, provenance | {"versions": software_versions()}))
+        return result
+
+    def _write(self, result: Hardened, audits: PairedAudits | None, provenance: dict[str, Any]) -> None:
+        write_model(result.model, self._draft, provenance)
+        if audits:
+            runs = [self._draft / AUDITS / name for name in ("before", "after")]
+            for run in runs:
+                publish_run(audits.folder / run.name, run)
+            note = " ".join([f"The result is {result.choice}.", result.note, *result.remarks])
+            (self._draft / AUDITS / COMPARISON_PAGE).write_text(comparison_page(compare(*runs), note), "utf-8")
+        shutil.rmtree(self._scratch)
+        record_files(self._draft)
+
+    def _audits_for_choosing(self, images: ImageSet, targets: Mapping[str, Attack]) -> PairedAudits:
+        attacks = self._targeting.to_choose_by(targets)
+        passes = sum(max(1, len(attack.levels())) for attack in attacks.values())
+        attacks = on_samples(attacks, self._budget.images(2 * passes, 60, 400))
+        images = images.sample(self._budget.images(10, 150, 1000), self._options.running.seed)
+        return PairedAudits(
+            self._original, images, attacks, None, self._options, self._ranks, self._scratch / "choosing"
+        )
+
+    def _audits_for_the_report(self, images: ImageSet, targets: Mapping[str, Attack]) -> PairedAudits:
+        options = self._options
+        attacks = on_samples(self._targeting.to_check(targets), self._budget.images(20, 200, 1000))
+        images = images.sample(options.hardening.eval_limit, options.running.seed)
+        attacks |= self._targeting.requested
+        folder = self._scratch / "report"
+        return PairedAudits(self._original, images, attacks, options.shifts.trials, options, self._ranks, folder)
+
+    def _matches(self, images: ImageSet) -> dict[str, int]:
+        return self._options.labels.within(images).match(images, self._given.class_spellings(), self._outputs)
+
+    def _basic_settings(self) -> dict[str, Any]:
+        method, seed = self._options.hardening.method, self._options.running.seed
+        return {"method": method, "model": self._given.fingerprint(), "seed": seed}

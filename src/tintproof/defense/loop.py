@@ -3,12 +3,14 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from tintproof.batch import Batch
 from tintproof.data.imageset import ImageSet, Indices
@@ -17,10 +19,10 @@ from tintproof.defense.checkpoint import Checkpoints
 from tintproof.defense.optimizers import build_optimizers
 from tintproof.defense.recipe import Recipe
 from tintproof.errors import InputError
-from tintproof.runtime.memory import Portions
+from tintproof.runtime.memory import MicroBatches
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.randomness import Draws, seeded_torch
-from tintproof.runtime.ranks import Ranks
+from tintproof.runtime.ranks import Ranks, in_touch
 
 SECONDS_BETWEEN_CHECKPOINTS = 30
 
@@ -41,7 +43,15 @@ class Step:
         return Draws.keyed(self.seed, f"train/{purpose}", trial, self.batch.ids)
 
 
-Objective = Callable[[Step], Tensor]
+class Objective(nn.Module):
+    """A step's loss as a forward pass through the trained module, which is what DistributedDataParallel wraps."""
+
+    def __init__(self, trained: nn.Module, loss_at: Callable[[Step], Tensor]) -> None:
+        super().__init__()
+        self.trained, self.loss_at = trained, loss_at
+
+    def forward(self, step: Callable[[], Step]) -> Tensor:
+        return self.loss_at(step())
 
 
 @dataclass(frozen=True)
@@ -65,49 +75,57 @@ class Trainer:
             )
         return images.take(range(self.ranks.index, len(images), self.ranks.count))
 
-    def fit(self, stage: str, module: nn.Module, loss_at: Objective, images: PixelCache, recipe: Recipe) -> None:
-        """Train `module` in place, from where the stage's checkpoint left off."""
-        copies = 2 if recipe.color_draws == "fixed-copy" else 1
+    def fit(self, stage: str, objective: Objective, images: PixelCache, recipe: Recipe) -> None:
+        """Train in place, in whatever mode the module is in, from where the stage's checkpoint left off."""
+        module, copies = objective.trained, 2 if recipe.color_draws == "fixed-copy" else 1
         samples = self.ranks.gather(len(images) * copies)
         per_epoch = min(math.ceil(sum(samples) / recipe.batch_size), min(samples) // _FEWEST_FOR_BATCH_NORM)
-        steps = int(min(recipe.epochs * per_epoch, recipe.max_steps or math.inf))
+        steps = recipe.steps(per_epoch)
 
         @lru_cache(maxsize=1)
         def batches(epoch: int) -> list[Indices]:
             keys = [Draws.keyed(self.seed, f"order/{copy}", epoch, images.ids).keys() for copy in range(copies)]
             return np.array_split(np.argsort(np.concatenate(keys), kind="stable"), per_epoch)
 
-        def loss_on(number: int, samples: Indices) -> Tensor:
+        def step_on(number: int, samples: Indices) -> Step:
             is_copy, rows = np.divmod(samples, len(images))
-            return loss_at(Step(images[rows].to(self.device), self.seed, number // per_epoch, number / steps, is_copy))
+            return Step(images[rows].to(self.device), self.seed, number // per_epoch, number / steps, is_copy)
 
-        optimizers, portions = build_optimizers(module, recipe), Portions(len(batches(0)[0]))
+        optimizers, micro_batches = build_optimizers(module, recipe), MicroBatches(len(batches(0)[0]))
         self._follow_leader(module)
         done, saved_at = self.checkpoints.restore(stage, module, optimizers), time.monotonic()
-        if done:
+        if 0 < done < steps:
             self.progress.note(f"Resuming the {stage} from step {done:,} of {steps:,}.")
         self.progress.start(f"Training the {stage}", steps, done)
-        _start_training(module, recipe)
+        forward = self._across_ranks(objective)
 
         for number in range(done, steps):
-            with seeded_torch(self.seed + self.ranks.index, f"{stage}/{number}"):
+            with seeded_torch(self.seed + self.ranks.index, f"{stage}/{number}"), in_touch(self.ranks):
                 batch = batches(number // per_epoch)[number % per_epoch]
-                loss = _backward(module, partial(loss_on, number), batch, portions)
-            self.ranks.average([loss, *(each.grad for each in module.parameters() if each.grad is not None)])
-            if not loss.isfinite():
-                _stop_diverged(stage, number, loss)
+                loss = _backward(forward, partial(step_on, number), batch, micro_batches)
+            if not math.isfinite(total := self.ranks.total(float(loss))):
+                _stop_diverged(stage, number, total)
+            if recipe.clip_norm:
+                nn.utils.clip_grad_norm_(module.parameters(), recipe.clip_norm)
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = group["peak_lr"] * recipe.rate_factor(number, steps)
                 optimizer.step()
             if number + 1 == steps or time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS:
                 if not all(parameter.isfinite().all() for parameter in module.parameters()):
-                    _stop_diverged(stage, number, loss.new_tensor(math.nan))
+                    _stop_diverged(stage, number, math.nan)
                 self.checkpoints.save(stage, number + 1, module, optimizers)
                 saved_at = time.monotonic()
             self.progress.advance()
         module.zero_grad()
         self._follow_leader(module.eval())
+
+    def _across_ranks(self, objective: Objective) -> nn.Module:
+        if self.ranks.count == 1:
+            return objective
+        # Batch norm works within a rank. A network may have heads that its answer does not use.
+        with in_touch(self.ranks):
+            return DistributedDataParallel(objective, broadcast_buffers=False, find_unused_parameters=True)
 
     def _follow_leader(self, module: nn.Module) -> None:
         """Ranks differ in what they take from their own images, such as batch norm's statistics."""
@@ -116,31 +134,31 @@ class Trainer:
             module.load_state_dict(weights)
 
 
-def _backward(module: nn.Module, loss_on: Callable[[Indices], Tensor], batch: Indices, portions: Portions) -> Tensor:
+def _backward(
+    objective: nn.Module, step_on: Callable[[Indices], Step], batch: Indices, micro_batches: MicroBatches
+) -> Tensor:
     """Leave the batch's gradient in the module, adding it up over parts if memory is short, and return the loss."""
     while True:
-        parts = np.array_split(batch, min(math.ceil(len(batch) / portions.size), len(batch) // _FEWEST_FOR_BATCH_NORM))
-        module.zero_grad()
+        count = min(math.ceil(len(batch) / micro_batches.size), len(batch) // _FEWEST_FOR_BATCH_NORM)
+        parts = np.array_split(batch, count)
+        objective.zero_grad()
         try:
             losses = []
             for part in parts:
-                (loss := loss_on(part) * (len(part) / len(batch))).backward()
+                # The ranks exchange gradients once, with the last part.
+                waits = isinstance(objective, DistributedDataParallel) and part is not parts[-1]
+                with objective.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                    loss = objective(partial(step_on, part)) * (len(part) / len(batch))
+                    loss.backward()
                 losses.append(loss.detach())
             return torch.stack(losses).sum()
         except RuntimeError as error:
-            portions.halve(len(parts[0]), error, _FEWEST_FOR_BATCH_NORM)
+            micro_batches.halve(len(parts[0]), error, _FEWEST_FOR_BATCH_NORM)
 
 
-def _start_training(module: nn.Module, recipe: Recipe) -> None:
-    module.train()
-    for part in module.modules():
-        if recipe.freeze_norm and isinstance(part, nn.modules.batchnorm._BatchNorm):
-            part.eval()
-
-
-def _stop_diverged(stage: str, number: int, loss: Tensor) -> None:
+def _stop_diverged(stage: str, number: int, loss: float) -> None:
     raise InputError(
-        f"The loss became {'NaN' if loss.isnan() else 'infinite'} at step {number + 1:,} of the {stage}, so "
+        f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {number + 1:,} of the {stage}, so "
         "training stopped and no model was written. Lower learning_rate in a --recipe file, and start "
         "over with --overwrite."
     )

@@ -7,10 +7,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tintproof.errors import InputError, reason
+from tintproof.options import MOST_IN_A_BATCH
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.reading import read_toml
 
 RECIPES = Path(__file__).parent / "recipes"
+MOST_EPOCHS = 100_000
 
 
 class _Settings(BaseModel):
@@ -50,9 +52,10 @@ class Recipe(_Settings):
     pretrained: bool = False
     preprocessing: dict[str, Any] = {}
 
-    epochs: int = Field(ge=1)
+    epochs: int = Field(ge=1, le=MOST_EPOCHS)
+    min_steps: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
-    batch_size: int = Field(ge=2)
+    batch_size: int = Field(ge=2, le=MOST_IN_A_BATCH)
 
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     learning_rate: float = Field(gt=0)
@@ -60,16 +63,18 @@ class Recipe(_Settings):
     shield_rate: float = Field(0, ge=0)
     momentum: float = Field(0.9, gt=0, lt=1)
     weight_decay: float = Field(0, ge=0)
+    clip_norm: float = Field(0, ge=0)
     warmup: float = Field(0, ge=0, lt=1)
     phases: tuple[Phase, ...] = ()
     freeze: tuple[str, ...] = ()
     freeze_norm: bool = False
+    dropout: bool = True
     bfloat16: bool = True
 
     label_smoothing: float = Field(0, ge=0, lt=1)
     distillation: float = Field(0, ge=0, le=1)
 
-    flip: bool = True
+    flip: bool = False
     shift: float = Field(0, ge=0, lt=0.5)
     distortion: Distortion = Distortion()
     small_start: float = Field(0, ge=0, lt=1)
@@ -77,6 +82,10 @@ class Recipe(_Settings):
     color_draws: Literal["fresh", "fixed-copy"] = "fresh"
     scale: float | None = None
     bias: float | None = None
+
+    def steps(self, per_epoch: int) -> int:
+        steps = max(self.epochs * per_epoch, self.min_steps or 0)
+        return min(steps, self.max_steps or steps)
 
     def rate_factor(self, step: int, steps: int) -> float:
         """Rates rise over the warm-up. They then follow the phases, stretched to fit, or fall linearly to zero."""
@@ -92,16 +101,18 @@ class Recipe(_Settings):
 RecipeChoice = PathLike | Mapping[str, Any] | Recipe
 
 
-def resolve_recipe(default: str, given: RecipeChoice | None = None, **options: float | None) -> Recipe:
-    """Start from a built-in recipe, then apply the user's file or fields, then the options that were set."""
+def resolve_recipe(
+    default: str, given: RecipeChoice | None = None, defaults: Mapping[str, Any] | None = None, **options: float | None
+) -> Recipe:
+    """Start from a built-in recipe and `defaults`, then apply the user's file or fields, then the options."""
     if isinstance(given, Recipe | Mapping) or given is None:
         source, changes = "The recipe", dict(given or {})
     else:
         source, changes = f"The recipe {given}", read_toml(Path(given))
     changes |= {name: value for name, value in options.items() if value is not None}
     if "epochs" in changes:
-        changes.setdefault("max_steps", None)  # A built-in cap must not cut short what the user asked for.
+        changes = {"min_steps": None, "max_steps": None} | changes  # Built-in bounds must not overrule the user.
     try:
-        return Recipe.model_validate(read_toml(RECIPES / f"{default}.toml") | changes)
+        return Recipe.model_validate(read_toml(RECIPES / f"{default}.toml") | dict(defaults or {}) | changes)
     except ValidationError as error:
         raise InputError(f"{source} is not valid: {reason(error)}.") from error

@@ -1,6 +1,7 @@
 """Fitting a shield, by shifting colors at random and asking it to shift them back."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +9,13 @@ from PIL import Image
 from torch import Tensor
 
 from tintproof.attacks import Attack
+from tintproof.attacks.ccp import CCPVariable
 from tintproof.color.pixels import affine, to_float, to_uint8
 from tintproof.color.whitening import OPPONENT
 from tintproof.data.batches import Prepare
 from tintproof.data.pixel_cache import PixelCache
 from tintproof.defense.augment import move, recolor
-from tintproof.defense.loop import Step, Trainer
+from tintproof.defense.loop import Objective, Step, Trainer
 from tintproof.defense.recipe import Recipe
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.shield import Shield, thumbnail
@@ -60,13 +62,17 @@ def thumbnails_for(preprocessing: Preprocessing) -> Prepare:
     return prepare
 
 
-def fit_shield(trainer: Trainer, shield: Shield, thumbnails: PixelCache, recipe: Recipe) -> None:
-    """Needs neither labels nor the model."""
+def fit_shield(
+    trainer: Trainer, shield: Shield, thumbnails: PixelCache, recipe: Recipe, targets: Sequence[Attack] = ()
+) -> None:
+    """It learns `targets` beside the assorted shifts, so that it keeps those. It needs neither labels nor the model."""
+    # The paper's own attack is the largest part of those already.
+    attacks = [AssortedShifts(), *(attack for attack in targets if attack != CCPVariable())]
     weighted_basis = (_ERROR_WEIGHTS * OPPONENT).to(trainer.device)
 
     def loss_at(step: Step) -> Tensor:
         pixels = move(step, recipe)
-        shifted = to_float(recolor(pixels, step, recipe, [AssortedShifts()]))
+        shifted = to_float(recolor(pixels, step, recipe, attacks))
         wanted = to_float(pixels)
         gray = (step.draws("gray").uniform(1, 1, 1) < _GRAY_SHARE).to(trainer.device)
         shifted, wanted = (torch.where(gray, wanted.mean(1, keepdim=True), each) for each in (shifted, wanted))
@@ -76,4 +82,4 @@ def fit_shield(trainer: Trainer, shield: Shield, thumbnails: PixelCache, recipe:
         return torch.matmul(weighted_basis, error).abs().mean()
 
     shield.requires_grad_(True).to(trainer.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    trainer.fit("shield", shield, loss_at, thumbnails, recipe)
+    trainer.fit("shield", Objective(shield.train(), loss_at), thumbnails, recipe)

@@ -10,10 +10,10 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 from torch import nn
 
 from tintproof.errors import InputError, reason
-from tintproof.models.checkpoints import Weights
 from tintproof.models.cifar_resnet import CifarResNet
 from tintproof.models.paper_networks import CifarVGG16, SmallDenseNet
 from tintproof.models.quicknet import QuickNet
+from tintproof.models.weights import Weights
 
 CIFAR_ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     **{f"cifar_resnet{depth}": partial(CifarResNet, depth) for depth in (20, 32, 44, 56, 110)},
@@ -65,16 +65,19 @@ def build_network(architecture: str, **options: Any) -> nn.Module:
         raise InputError(f"{architecture} cannot be built ({reason(error)}). Check its name.") from error
 
 
-def build_for_weights(architecture: str, weights: Weights) -> nn.Module:
-    """A fresh network with as many outputs as these weights have."""
+def build_for_weights(architecture: str, weights: Weights, size: tuple[int, int] | None) -> nn.Module:
+    """A fresh network with as many outputs as these weights have, and for inputs of this size."""
     network = build_network(architecture)
     config = timm_config(network)
     heads = config.get("classifier") or ()
     head = f".{heads if isinstance(heads, str) else next(iter(heads), '')}.weight"
-    matches = sorted((key for key in weights if f".{key}".endswith(head)), key=len)
+    matches = sorted((key for key in weights if f".{key}".endswith((head, f"{head}_orig"))), key=len)
+    options: dict[str, Any] = {}
     if matches and (outputs := len(weights[matches[0]])) != config["num_classes"]:
-        return build_network(architecture, num_classes=outputs)
-    return network
+        options["num_classes"] = outputs
+    if size and config.get("fixed_input_size") and size != tuple(config["input_size"][1:]):
+        options["img_size"] = size
+    return build_network(architecture, **options) if options else network
 
 
 def timm_config(network: nn.Module) -> dict[str, Any]:

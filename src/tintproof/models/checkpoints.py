@@ -1,103 +1,125 @@
-"""Reads weights as people save them, strictly and without running any code in them."""
+"""Finds the weights in a checkpoint as people save it, with the class names and the shield if it has those."""
 
-import argparse
-import pickle
-from collections.abc import Mapping
-from pathlib import Path, PurePosixPath, PureWindowsPath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import load_file, save
-from torch import Tensor, nn
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
 
 from tintproof.errors import InputError, reason, some
-
-Weights = dict[str, Tensor]
+from tintproof.models.unpickling import load_plain_data
+from tintproof.models.weights import SHIELD_PREFIX, Weights, bare_key
 
 _NESTS = ("state_dict", "model_state_dict", "model", "net")
-_WRAPPERS = ("module", "_orig_mod")
-# Plain data that training scripts save beside their weights. None of it runs code when it is loaded.
-_HARMLESS: list[Any] = [
-    argparse.Namespace,
-    *((PurePosixPath, f"{module}.PosixPath") for module in ("pathlib", "pathlib._local")),
-    *((PureWindowsPath, f"{module}.WindowsPath") for module in ("pathlib", "pathlib._local")),
-    *((np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
-    np.dtype,
-    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
-]
+_AVERAGED = re.compile(r"(^|[^a-z])(ema|swa|averaged?|shadow)([^a-z]|$)", re.IGNORECASE)
+_CLASS_KEYS = ("class_to_idx", "idx_to_class", "label2id", "id2label", "classes", "class_names")
+_DEEPEST_NEST = 4
+
+PEFT_ADVICE = "holds a PEFT adapter and not a whole model. Call merge_and_unload() on the model, and save that."
 
 
-def read_weights(path: Path) -> Weights:
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    weights: Weights
+    shield: Weights
+    classes: list[str] | None
+
+
+def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
+    """`key` chooses among several sets of weights: an entry, as in `ema.module`, or a prefix of their names."""
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path.")
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        with torch.serialization.safe_globals(_HARMLESS):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} is not a file of plain weights, and anything else could run code when loaded. "
-            "Save them with torch.save(model.state_dict(), path)."
-        ) from error
-    except Exception as error:  # Both readers raise whatever a damaged file trips them into.
+        saved = load_file(path) if path.suffix == ".safetensors" else load_plain_data(path)
+    except SafetensorError as error:
         raise InputError(f"{path} is damaged or not a checkpoint ({reason(error)}). Copy it again.") from error
+    if not isinstance(saved, Mapping):
+        raise _no_state_dict(path)
+    weights = {} if not saved and path.suffix == ".safetensors" else _chosen(path, saved, key)
+    if any(".lora_A." in name for name in weights) and all("lora_" in n or "classifier" in n for n in weights):
+        raise InputError(f"{path} {PEFT_ADVICE}")
+    shield = {name.removeprefix(SHIELD_PREFIX): weights.pop(name) for name in [*weights] if SHIELD_PREFIX in name}
+    return Checkpoint(path, weights, shield, _class_names(path, saved))
 
-    while isinstance(saved, Mapping) and (nest := next((key for key in _NESTS if key in saved), None)):
-        saved = saved[nest]
-    if not isinstance(saved, Mapping) or not saved or not all(isinstance(v, Tensor) for v in saved.values()):
-        raise InputError(f"{path} holds no state dict. Save it with torch.save(model.state_dict(), path).")
-    return dict(saved)
 
-
-def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
-    """Fill every parameter and buffer, or refuse: a partly loaded model would look like a weak one."""
-    wanted = network.state_dict()
-    weights = _unwrapped(weights, wanted, source)
-    problems = {
-        "it lacks": [key for key in wanted if key not in weights and not key.endswith("num_batches_tracked")],
-        "the model has no": [key for key in weights if key not in wanted],
-        "the shapes differ for": [k for k in wanted if k in weights and weights[k].shape != wanted[k].shape],
-    }
-    if found := [f"{problem} {some(keys, 2)}" for problem, keys in problems.items() if keys]:
+def _chosen(path: Path, saved: Mapping[Any, Any], key: str | None) -> Weights:
+    found = dict(_state_dicts(saved))
+    if key:
+        everything = {f"{nest}.{name}".lstrip("."): value for nest in found for name, value in found[nest].items()}
+        inside = {name.partition(f"{key}.")[2]: value for name, value in everything.items() if _is_under(name, key)}
+        if not inside:
+            raise InputError(f"{path} has no weights under '{key}'. It has {some(filter(None, found)) or 'one set'}.")
+        return inside
+    usual = [nest for nest in found if all(part in _NESTS for part in nest.split(".") if part)]
+    main = max(usual or found, key=lambda nest: sum(value.numel() for value in found[nest].values()), default=None)
+    if main is None:
+        raise _no_state_dict(path)
+    rivals = [nest for nest in found if nest != main and _is_another_version(found[nest], found[main])]
+    if rivals:
         raise InputError(
-            f"{source} does not fit the model: {'; '.join(found)}. Name the architecture that it was saved from."
+            f"{path} holds several versions of the weights ({some([main, *rivals])}), such as raw and EMA weights. "
+            f"Name the one that you deploy, as in --weights-key {rivals[0]}."
         )
-    network.load_state_dict({**wanted, **weights})
+    if averaged := [name for name, value in saved.items() if _is_averaged_list(name, value, len(found[main]))]:
+        raise InputError(
+            f"{path} holds EMA weights under '{averaged[0]}', without their names. To test those, copy them into the "
+            f"model and save its state_dict(). To test the raw ones, pass --weights-key {main}."
+        )
+    return found[main]
 
 
-def write_weights(network: nn.Module, path: Path) -> None:
-    # Cloned, because safetensors refuses tied and channels-last tensors.
-    weights = network.state_dict().items()
-    path.write_bytes(save({key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in weights}))
+def _is_under(name: str, key: str) -> bool:
+    return f".{name}".startswith(tuple(f".{nest}{key}." for nest in ("", *(f"{each}." for each in _NESTS))))
 
 
-def same_layout(one: nn.Module, other: nn.Module) -> bool:
-    def layout(network: nn.Module) -> object:
-        shapes = {key: value.shape for key, value in network.state_dict().items()}
-        return [type(module) for module in network.modules()], shapes
-
-    return layout(one) == layout(other)
-
-
-def _unwrapped(weights: Weights, wanted: Mapping[str, Tensor], source: object) -> Weights:
-    """Undo what DataParallel, torch.compile and Lightning put in front of the model's own keys.
-
-    Under Lightning the network is one attribute among others, such as a loss with class weights.
-    """
-    known = {_bare(key): key for key in wanted}
-    bare = {_bare(key): value for key, value in weights.items()}
-    if known and (first := next(iter(known))) not in bare:
-        prefixes = [key.removesuffix(first) for key in bare if key.endswith(f".{first}")]
-        needed = [key for key in known if not key.endswith("num_batches_tracked")]
-        prefixes = [prefix for prefix in prefixes if all(prefix + key in bare for key in needed)]
-        if len(prefixes) > 1:
-            raise InputError(f"{source} holds several such networks ({some(prefixes)}). Save the one to test alone.")
-        if prefixes:
-            bare = {key.removeprefix(prefixes[0]): value for key, value in bare.items() if key.startswith(prefixes[0])}
-    return {known.get(key, key): value for key, value in bare.items()}
+def _state_dicts(saved: Mapping[Any, Any], nest: str = "") -> Iterator[tuple[str, Weights]]:
+    tensors = {name: value for name, value in saved.items() if isinstance(name, str) and isinstance(value, Tensor)}
+    nested = {name: value for name, value in saved.items() if isinstance(name, str) and isinstance(value, Mapping)}
+    # Extras may lie right among the weights, whose own names have dots.
+    is_pure = len(tensors) == len(saved)
+    if weights := {name: value for name, value in tensors.items() if is_pure or "." in name}:
+        yield nest, weights
+    if nest.count(".") < _DEEPEST_NEST:
+        for name, value in nested.items():
+            yield from _state_dicts(value, f"{nest}.{name}".lstrip("."))
 
 
-def _bare(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+def _is_another_version(one: Weights, other: Weights) -> bool:
+    theirs = {bare_key(name): value for name, value in other.items()}
+    shared = [(value, theirs[bare_key(name)]) for name, value in one.items() if bare_key(name) in theirs]
+    if len(shared) < len(theirs) / 3:  # An average may leave out the buffers, and may have a prefix of its own.
+        same_shapes = [value.shape for value in one.values()] == [value.shape for value in other.values()]
+        shared = list(zip(one.values(), other.values(), strict=True)) if same_shapes else []
+    return any(mine.shape == its.shape and not torch.equal(mine, its.to(mine)) for mine, its in shared)
+
+
+def _is_averaged_list(name: object, value: object, tensors: int) -> bool:
+    lists = value.values() if isinstance(value, Mapping) else [value]
+    return bool(_AVERAGED.search(str(name))) and any(
+        isinstance(each, list) and len(each) >= tensors / 3 and all(isinstance(item, Tensor) for item in each)
+        for each in lists
+    )
+
+
+def _class_names(path: Path, saved: Mapping[Any, Any]) -> list[str] | None:
+    holders = [saved, *(saved[name] for name in ("meta", "hyper_parameters") if isinstance(saved.get(name), Mapping))]
+    for key, names in ((key, holder.get(key)) for key in _CLASS_KEYS for holder in holders):
+        if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
+            return list(names)
+        if isinstance(names, Mapping) and names:
+            pairs = [pair[::-1] for pair in names.items()] if key in ("class_to_idx", "label2id") else names.items()
+            by_output = {str(output): str(name) for output, name in pairs}
+            if by_output.keys() != set(map(str, range(len(names)))):
+                raise InputError(f"{key} in {path} does not number its classes from 0. Save it without, or mend it.")
+            return [by_output[str(output)] for output in range(len(names))]
+    return None
+
+
+def _no_state_dict(path: Path) -> InputError:
+    return InputError(f"{path} holds no state dict. Save it with torch.save(model.state_dict(), path).")

@@ -22,6 +22,12 @@ def imagenet_classes(count: int = 1000) -> tuple[str, ...] | None:
     return tuple(ImageNetInfo(subsets[count]).label_names()) if count in subsets else None
 
 
+def are_everyday_objects(classes: Sequence[str] | None, all_of_them: bool = False) -> bool:
+    """Whether these are CIFAR-10's classes or ImageNet's, which look the same in a mirror."""
+    names, known = {name.lower() for name in classes or ()} - {"background"}, set(imagenet_classes() or ())
+    return names in (set(CIFAR10), known) or (not all_of_them and bool(names) and names <= known)
+
+
 def read_classes(classes: Classes) -> tuple[str, ...]:
     """Read a list, a file with one name on each line, `imagenet`, `cifar10`, or names joined by commas."""
     if isinstance(classes, Sequence) and not isinstance(classes, str):

@@ -1,6 +1,5 @@
 """A model with everything needed to use it right."""
 
-import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,19 +8,25 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from tintproof.color.pictures import upright_rgb
 from tintproof.color.pixels import to_float
+from tintproof.duplicates import Signatures
 from tintproof.errors import InputError, reason
 from tintproof.models.architectures import timm_config
 from tintproof.models.callables import CallableNetwork
 from tintproof.models.classes import display_names, spellings, with_wordnet_ids
+from tintproof.models.copying import copied
 from tintproof.models.outputs import Outputs, as_logits, scores_in
 from tintproof.models.preprocessing import Preprocessing
-from tintproof.models.shield import Shield
+from tintproof.runtime.devices import full_precision
+from tintproof.runtime.randomness import Draws
+from tintproof.task import CLASSIFICATION, Task
 
 
 class Classifier(nn.Module):
     """Maps RGB images `(N, 3, H, W)` in 0..1 to logits: shield, if any, then normalization, then network."""
 
+    task: Task = CLASSIFICATION
     mean: Tensor
     std: Tensor
 
@@ -32,7 +37,8 @@ class Classifier(nn.Module):
         classes: Sequence[str] | None = None,
         *,
         outputs: Outputs = "logits",
-        shield: Shield | None = None,
+        output_name: str | None = None,
+        shield: nn.Module | None = None,
         name: str | None = None,
         sources: Sequence[Path] = (),
     ) -> None:
@@ -43,6 +49,11 @@ class Classifier(nn.Module):
         self.preprocessing = preprocessing
         self.classes = None if classes is None else tuple(with_wordnet_ids(classes))
         self.outputs: Outputs = outputs
+        self.output_name = output_name
+        self.origin = "your settings"  # Where the preprocessing comes from.
+        self.arguments: Sequence[str] = ()  # MODEL and its options, if a command line could name it.
+        self.is_hardened = shield is not None
+        self.training_images: Signatures | None = None  # Those that tintproof trained it on.
         self.name = name or type(network).__name__
         self.sources = tuple(sources)
         self.training = network.training
@@ -54,7 +65,10 @@ class Classifier(nn.Module):
         return self.network_logits(self.network_input(images))
 
     def network_logits(self, inputs: Tensor) -> Tensor:
-        return as_logits(scores_in(self.network(inputs)).to(inputs.dtype), self.outputs)
+        return as_logits(self.network_scores(inputs).to(inputs.dtype), self.outputs)
+
+    def network_scores(self, inputs: Tensor) -> Tensor:
+        return scores_in(self.network(inputs), self.output_name)
 
     def in_bfloat16(self, images: Tensor, enabled: bool = True) -> Tensor:
         """Logits from the network under autocast. The shield's whitening needs float32, and keeps it."""
@@ -63,22 +77,24 @@ class Classifier(nn.Module):
             return self.network_logits(inputs)
 
     def network_input(self, images: Tensor) -> Tensor:
-        if self.shield is not None:
-            images = self.shield(images)
+        return self.normalized(images if self.shield is None else self.shield(images))
+
+    def normalized(self, images: Tensor) -> Tensor:
         if self.preprocessing.channels == "bgr":
             images = images.flip(-3)
         if self.preprocessing.input_range != 1:
             images = images * self.preprocessing.input_range
         return (images - self.mean) / self.std
 
-    def prepare(self, picture: Image.Image) -> Tensor:
-        """Resize and crop a picture to this model's input, `(3, H, W)` in 0..1."""
-        return to_float(self.preprocessing.geometry()(picture.convert("RGB")))
+    def prepare(self, picture: Image.Image, bit_depth: int | None = None) -> Tensor:
+        """A picture as an audit sees it: upright, in RGB, resized and cropped, `(3, H, W)` in 0..1."""
+        name = getattr(picture, "filename", "") or "The picture"
+        return to_float(self.preprocessing.geometry()(upright_rgb(picture, name, bit_depth)))
 
     def working_copy(self, device: torch.device) -> "Classifier":
         """A float32 copy in evaluation mode. Jobs run on one, so the user's model stays as it was."""
         try:
-            duplicate = copy.deepcopy(self).to(device, torch.float32).eval()
+            duplicate = copied(self).float().to(device).eval()
         except (TypeError, RuntimeError) as error:
             raise InputError(
                 f"{self.name} cannot be copied to {device} ({reason(error)}). Pass a freshly built model."
@@ -94,7 +110,7 @@ class Classifier(nn.Module):
         noise = torch.rand(3, *self.preprocessing.size, generator=torch.Generator().manual_seed(0)).to(self.mean)
         images = torch.stack([noise, noise * 0, noise * 0 + 1, noise * 8, noise * -8])
         try:
-            scores = scores_in(self.network(self.network_input(images)))
+            scores = self.network_scores(self.network_input(images))
         except InputError:
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
@@ -103,6 +119,17 @@ class Classifier(nn.Module):
         if scores.ndim != 2 or len(scores) != len(images):
             raise InputError(f"{self.name} must return logits (images, classes), but gave {tuple(scores.shape)}.")
         return scores
+
+    def sample_images(self, count: int = 2) -> Tensor:
+        """Made-up images, the same on every machine. Smooth patches of color make a shield act, unlike noise."""
+        patches = Draws.keyed(0, "sample images", 0, [str(number) for number in range(count)]).uniform(3, 4, 4)
+        return nn.functional.interpolate(patches, self.preprocessing.size, mode="bilinear").to(self.mean.device)
+
+    @torch.no_grad()
+    def sample_logits(self) -> Tensor:
+        with full_precision(self.mean.device):
+            logits: Tensor = self(self.sample_images())
+        return logits
 
     def count_outputs(self) -> int:
         """How many classes a working copy tells apart. It is refused unless it has a name for each, or for none."""
@@ -124,7 +151,7 @@ class Classifier(nn.Module):
 
     def fingerprint(self) -> str:
         """A hash of the weights, the preprocessing and the class names."""
-        total = hashlib.sha256(f"{self.preprocessing.model_dump_json()}{self.classes}".encode())
+        total = hashlib.sha256(f"{self.preprocessing.model_dump_json()}{self.classes}{self.output_name or ''}".encode())
         if isinstance(self.network, CallableNetwork):  # Its weights are out of reach, so its answers stand in.
             total.update(self.probe().half().cpu().numpy().tobytes())
         for key, tensor in sorted(self.state_dict().items()):
@@ -133,3 +160,8 @@ class Classifier(nn.Module):
                 total.update(f"{key}{tuple(tensor.shape)}".encode())
                 total.update(tensor.detach().float().cpu().numpy().tobytes())
         return total.hexdigest()
+
+    def code_fingerprint(self) -> str:
+        """A hash of the user's source files that built the network, which may change while its weights stay."""
+        files = [path for path in self.sources if path.suffix == ".py" and path.is_file()]
+        return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -1,121 +1,106 @@
-"""The model folder: a manifest, the network in its own library's format, and the shield if there is one."""
+"""Reading a model folder: one of ours, or one that timm, transformers or optimum wrote."""
 
 from pathlib import Path
-from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+import torch
 from torch import nn
 
-from tintproof.errors import InputError, reason
-from tintproof.models.checkpoints import load_weights, read_weights, write_weights
-from tintproof.models.classifier import Classifier
+from tintproof.duplicates import SIGNATURE_BYTES, Signatures, from_bytes
+from tintproof.errors import InputError
+from tintproof.models.checkpoints import PEFT_ADVICE, read_checkpoint
 from tintproof.models.found import Found
-from tintproof.models.onnx_models import OnnxNetwork, read_onnx
-from tintproof.models.outputs import Outputs
-from tintproof.models.preprocessing import Preprocessing
-from tintproof.models.shield import Shield
-from tintproof.models.timm_models import read_timm, write_timm_config
-from tintproof.models.torchvision_models import build_torchvision, rebuilding_options
-from tintproof.models.transformers_models import (
-    PROCESSOR_CONFIG,
-    is_transformers_model,
-    read_transformers,
-    write_transformers,
-)
-from tintproof.runtime.files import FolderFormat
+from tintproof.models.front_end import build_front_end
+from tintproof.models.manifest import CONFIG, MANIFEST, PEFT_CONFIG, TRAINING_IMAGES, WEIGHTS, Manifest, read_manifest
+from tintproof.models.onnx_models import read_onnx
+from tintproof.models.timm_models import build_timm, read_timm
+from tintproof.models.torchvision_models import build_torchvision
+from tintproof.models.transformers_models import build_transformers, read_transformers
+from tintproof.models.weights import load_weights
 from tintproof.runtime.reading import read_json
-from tintproof.runtime.versions import require_known_format
 
-FORMAT_VERSION = 1
-MANIFEST, CONFIG, WEIGHTS, ONNX = "tintproof.json", "config.json", "model.safetensors", "model.onnx"
-SHIELD, AUDITS = "shield.safetensors", "audits"
-MODEL_FOLDER = FolderFormat("model", MANIFEST, (CONFIG, PROCESSOR_CONFIG, WEIGHTS, ONNX, SHIELD, AUDITS))
-
-# "weights" is a network built by the user's own code, which a folder must never name or run.
-Base = Literal["timm", "transformers", "torchvision", "onnx", "weights"]
-
-
-class Manifest(BaseModel):
-    format_version: Literal[1] = 1
-    base: Base
-    torchvision: tuple[str, dict[str, Any]] | None = None
-    preprocessing: Preprocessing
-    classes: tuple[str, ...] | None
-    outputs: Outputs = "logits"
-    shield: bool
-    provenance: dict[str, Any]
-
-    def around(self, network: nn.Module, folder: Path) -> Found:
-        shield = read_shield(folder / SHIELD) if self.shield else None
-        return Found(network, dict(self.preprocessing), self.classes, self.outputs, shield)
-
-
-def write_model(model: Classifier, folder: Path, provenance: dict[str, Any]) -> None:
-    torchvision = rebuilding_options(model.network)
-    base: Base
-    if isinstance(model.network, OnnxNetwork):
-        base = "onnx"
-        (folder / ONNX).write_bytes(model.network.model)
-    elif is_transformers_model(model.network):
-        base = "transformers"
-        write_transformers(model.network, model.preprocessing.processor, folder)
-    else:
-        base = "torchvision" if torchvision else "timm" if write_timm_config(model, folder / CONFIG) else "weights"
-        write_weights(model.network, folder / WEIGHTS)
-    if model.shield is not None:
-        write_weights(model.shield, folder / SHIELD)
-    manifest = Manifest(
-        base=base,
-        torchvision=torchvision,
-        preprocessing=model.preprocessing,
-        classes=model.classes,
-        outputs=model.outputs,
-        shield=model.shield is not None,
-        provenance=provenance,
-    )
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), "utf-8")
+# Wide enough for another processor's rounding. A wrong network is off by far more.
+_TOLERANCE = 0.02
 
 
 def read_folder(folder: Path) -> Found:
-    """A folder of ours, of timm's or of transformers'."""
     manifest = read_manifest(folder)
     if manifest is None:
-        return _read_configured(folder)
+        return _read_foreign(folder)
     if manifest.base == "weights":
         raise InputError(
             f"{folder} holds the weights of a network that your own code builds. "
             f"Name that code as the model: package.module:factory --weights {folder}"
         )
+    return as_stored(rebuilt_network(folder, manifest), folder, manifest)
+
+
+def folder_around(file: Path) -> Path:
+    """The model folder that a file is part of, which may hold a shield for it, or else the file itself."""
+    manifest = read_manifest(file.parent) if file.is_file() and file.suffix in (".safetensors", ".onnx") else None
+    return file.parent if manifest and file.name in manifest.model_files else file
+
+
+def rebuilt_network(folder: Path, manifest: Manifest) -> nn.Module:
+    if manifest.base == "onnx":
+        return read_onnx(folder / manifest.onnx_file).network
+    if manifest.base == "transformers" and manifest.config_file == CONFIG:
+        return read_transformers(folder).network
     if manifest.torchvision:
         network = build_torchvision(*manifest.torchvision)
-        load_weights(network, read_weights(folder / WEIGHTS), folder / WEIGHTS)
     else:
-        network = (read_onnx(folder / ONNX) if manifest.base == "onnx" else _read_configured(folder)).network
-    return manifest.around(network, folder)
+        build = build_timm if manifest.base == "timm" else build_transformers
+        network = build(read_json(folder / manifest.config_file))
+    load_weights(network, read_checkpoint(folder / WEIGHTS).weights, folder / WEIGHTS)
+    return network
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    """The folder's manifest, or None if another tool wrote the folder."""
-    if not (folder / MANIFEST).exists():
+def as_stored(network: nn.Module, folder: Path, manifest: Manifest) -> Found:
+    """Put the folder's shield and settings around a network that has its weights, and check that it is the model."""
+    shield = None
+    if manifest.shield:
+        stored = read_checkpoint(folder / manifest.shield_file)
+        shield = build_front_end(stored.shield if manifest.format_version > 1 else stored.weights, stored.path)
+    found = Found(
+        network,
+        dict(manifest.preprocessing),
+        manifest.classes,
+        manifest.outputs,
+        shield,
+        manifest.output_name,
+        origin="the model folder",
+        is_hardened=manifest.provenance.get("command") == "harden",
+        training_images=_training_images(folder / TRAINING_IMAGES),
+    )
+    if manifest.expected_logits:
+        expected = torch.tensor(manifest.expected_logits)
+        logits = found.as_classifier(manifest.preprocessing).working_copy(torch.device("cpu")).sample_logits()
+        gap = (logits[:, : expected.shape[1]] - expected).abs().max()
+        if not gap <= _TOLERANCE * max(1, float(expected.abs().max())):
+            raise InputError(
+                f"With the weights in {folder}, this network does not give the answers that were stored there (logits "
+                f"differ by {gap:.2g}). Name the very code that built it, or copy the whole folder again."
+            )
+    return found
+
+
+def _training_images(path: Path) -> Signatures | None:
+    if not path.exists():
         return None
-    stored = read_json(folder / MANIFEST)
-    require_known_format(folder, stored.get("format_version"), FORMAT_VERSION)
-    try:
-        return Manifest.model_validate(stored)
-    except ValidationError as error:
-        raise InputError(f"{folder / MANIFEST} is damaged ({reason(error)}). Restore it.") from error
+    if path.stat().st_size % SIGNATURE_BYTES:
+        raise InputError(f"{path} is damaged. Restore it, or delete it: the model works without.")
+    return from_bytes(path.read_bytes())
 
 
-def read_shield(path: Path) -> Shield:
-    shield = Shield()
-    load_weights(shield, read_weights(path), path)
-    return shield.eval()
-
-
-def _read_configured(folder: Path) -> Found:
+def _read_foreign(folder: Path) -> Found:
     if not (folder / CONFIG).exists():
+        if (folder / PEFT_CONFIG).exists():
+            raise InputError(f"{folder} {PEFT_ADVICE}")
         raise InputError(f"{folder} is not a model folder: it has no {MANIFEST} or {CONFIG}.")
-    if "architecture" not in (config := read_json(folder / CONFIG)) or "model_type" in config:
+    config = read_json(folder / CONFIG)
+    weights = [path for path in (folder / WEIGHTS, folder / "pytorch_model.bin") if path.exists()]
+    exported = [path for path in (folder / "model.onnx", folder / "onnx/model.onnx") if path.exists()]
+    if exported and not weights and not any(folder.glob("*.index.json")):
+        return read_onnx(exported[0])
+    if "architecture" not in config or "model_type" in config:
         return read_transformers(folder)
-    older = folder / "pytorch_model.bin"
-    return read_timm(folder / CONFIG, older if older.exists() and not (folder / WEIGHTS).exists() else folder / WEIGHTS)
+    return read_timm(folder / CONFIG, weights[0] if weights else folder / WEIGHTS)

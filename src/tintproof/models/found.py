@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from tintproof.duplicates import Signatures
+from tintproof.models.classifier import Classifier
 from tintproof.models.outputs import Outputs
-from tintproof.models.shield import Shield
+from tintproof.models.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -18,4 +21,37 @@ class Found:
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     classes: Sequence[str] | None = None
     outputs: Outputs | None = None
-    shield: Shield | None = None
+    shield: nn.Module | None = None
+    output_name: str | None = None
+    origin: str = "the model"  # Where the preprocessing comes from.
+    code: Sequence[Path] = ()  # The user's own source files.
+    is_hardened: bool = False
+    training_images: Signatures | None = None
+
+    @classmethod
+    def in_classifier(cls, model: Classifier) -> "Found":
+        return cls(
+            network=model.network,
+            preprocessing=dict(model.preprocessing),
+            classes=model.classes,
+            outputs=model.outputs,
+            shield=model.shield,
+            output_name=model.output_name,
+            origin=model.origin,
+            is_hardened=model.is_hardened,
+            training_images=model.training_images,
+        )
+
+    def as_classifier(self, preprocessing: Preprocessing, name: str | None = None) -> Classifier:
+        model = Classifier(
+            self.network,
+            preprocessing,
+            self.classes,
+            outputs=self.outputs or "logits",
+            output_name=self.output_name,
+            shield=self.shield,
+            name=name,
+        )
+        model.origin, model.training_images = self.origin, self.training_images
+        model.is_hardened |= self.is_hardened
+        return model

@@ -1,10 +1,11 @@
 """Turns whatever names a model into a Classifier."""
 
-import copy
 import difflib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import timm
 import torch
@@ -14,25 +15,65 @@ from tintproof.errors import InputError, some
 from tintproof.models import torchvision_models
 from tintproof.models.architectures import CIFAR_ARCHITECTURES, timm_config
 from tintproof.models.callables import CallableNetwork
-from tintproof.models.checkpoints import Weights, load_weights, read_weights
+from tintproof.models.checkpoints import Checkpoint, read_checkpoint
 from tintproof.models.classes import Classes, read_classes
 from tintproof.models.classifier import Classifier
+from tintproof.models.copying import copied, unwrapped
 from tintproof.models.factories import call_factory
-from tintproof.models.folder import WEIGHTS, read_folder, read_manifest
+from tintproof.models.folder import as_stored, folder_around, read_folder
 from tintproof.models.found import Found
+from tintproof.models.front_end import build_front_end
 from tintproof.models.hub import read_hub_model
+from tintproof.models.manifest import WEIGHTS, read_manifest
 from tintproof.models.onnx_models import read_onnx
 from tintproof.models.outputs import Outputs, kind_of
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights
 from tintproof.models.transformers_models import describe_transformers, is_transformers_model
+from tintproof.models.weights import load_weights
 from tintproof.runtime.files import PathLike
-from tintproof.runtime.reading import hub_id, read_toml
+from tintproof.runtime.hub import hub_id
+from tintproof.runtime.reading import read_toml
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any]
 PreprocessingChoice = Preprocessing | Mapping[str, Any]
 
 _IMAGENET_CLASSES = 1000
+_SETTINGS = ("classes", "outputs", "output_name", "weights_key", "transform_input")
+
+
+@dataclass(frozen=True)
+class _Told:
+    """What the user says about a model, in keywords and in a TOML file."""
+
+    weights: Path | None
+    preprocessing: dict[str, Any]
+    classes: Classes | None = None
+    outputs: Outputs | None = None
+    output_name: str | None = None
+    weights_key: str | None = None
+    transform_input: bool | None = None
+
+    @classmethod
+    def read(cls, weights: PathLike | None, config: PathLike | None, given: dict[str, Any]) -> Self:
+        stored = read_toml(Path(config)) if config else {}
+        if config and isinstance(names := stored.get("classes"), str) and (Path(config).parent / names).is_file():
+            stored["classes"] = Path(config).parent / names
+        if not given.keys().isdisjoint(("resize", "crop_fraction")):  # Two ways to say one thing.
+            stored = {key: value for key, value in stored.items() if key not in ("resize", "crop_fraction")}
+        told = stored | given
+        settings = {key: told.pop(key) for key in _SETTINGS if key in told}
+        if settings.get("outputs") not in (None, *get_args(Outputs)):
+            raise InputError(f"--outputs is logits or probabilities, not '{settings['outputs']}'.")
+        return cls(None if weights is None else folder_around(Path(weights)), told, **settings)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        if self.weights is None:
+            return None
+        if self.weights.is_dir():
+            read_manifest(self.weights)
+        return read_checkpoint(self.weights / WEIGHTS if self.weights.is_dir() else self.weights, self.weights_key)
 
 
 def load_model(
@@ -42,6 +83,9 @@ def load_model(
     preprocessing: PreprocessingChoice | None = None,
     classes: Classes | None = None,
     outputs: Outputs | None = None,
+    output_name: str | None = None,
+    weights_key: str | None = None,
+    transform_input: bool | None = None,
     config: PathLike | None = None,
 ) -> Classifier:
     """Load a classifier that takes RGB images in 0..1. The keywords override what the model carries.
@@ -50,88 +94,122 @@ def load_model(
         model: A timm name, a hub id, `torchvision:NAME`, a model folder, an ONNX file, `package.module:factory`,
             an nn.Module, or a function from normalized images `(N, 3, H, W)` to scores.
         weights: A checkpoint or a model folder, for an architecture, a factory or a module.
-        preprocessing: Fields of `Preprocessing`.
+        preprocessing: Fields of `Preprocessing`, or `resize` in pixels in place of `crop_fraction`.
         classes: The names of the outputs, in order.
         outputs: Whether the scores are logits or probabilities. The default is to tell from a few images.
-        config: A TOML file that holds `classes`, `outputs` and the fields of `Preprocessing`.
+        output_name: Which of several outputs holds the scores: its name, or its place from 0.
+        weights_key: Which of a checkpoint's sets of weights to take, such as `"state_dict_ema"`.
+        transform_input: What torchvision's GoogLeNet or Inception was built with.
+        config: A TOML file that holds any of these keywords, with those of `preprocessing` beside them.
 
     Returns:
         The model in evaluation mode. A module passed without `weights` is wrapped as it is, mode and all.
     """
-    given = (read_toml(Path(config)) if config else {}) | dict(preprocessing or {})
-    told_classes, told_outputs = given.pop("classes", None), given.pop("outputs", None)
-    classes, outputs = told_classes if classes is None else classes, outputs or told_outputs
-    if outputs not in (None, *get_args(Outputs)):
-        raise InputError(f"--outputs is logits or probabilities, not '{outputs}'.")
-    if isinstance(model, Classifier) and not (weights or given or outputs or classes is not None):
+    keywords = dict(zip(_SETTINGS, (classes, outputs, output_name, weights_key, transform_input), strict=True))
+    given = dict(preprocessing or {}) | {key: value for key, value in keywords.items() if value is not None}
+    if isinstance(model, Classifier) and not (weights or config or given):
         return model
+    told = _Told.read(weights, config, given)
 
-    path = None if weights is None else Path(weights)
     if callable(model):
         name = model.name if isinstance(model, Classifier) else getattr(model, "__name__", type(model).__name__)
         sources = list(model.sources) if isinstance(model, Classifier) else []
-        found = _from_module(model if isinstance(model, nn.Module) else CallableNetwork(model), path)
+        found = _from_module(model if isinstance(model, nn.Module) else CallableNetwork(model), told)
     else:
-        name, sources = f"{model} ({path.name})" if path else str(model), [Path(str(model)).resolve()]
-        found = _from_name(str(model), path)
-    if path and path.is_dir() and (manifest := read_manifest(path)):
-        found = manifest.around(found.network, path)
+        name = f"{model} ({told.weights.name})" if told.weights else str(model)
+        sources = [folder_around(Path(str(model))).resolve()]
+        found = _from_name(str(model), told)
+    found = _with_what_the_weights_carry(found, told)
 
-    classifier = Classifier(
-        found.network,
-        Preprocessing.resolve(name, found.preprocessing, given),
-        found.classes if classes is None else read_classes(classes),
-        outputs=outputs or found.outputs or "logits",
-        shield=found.shield,
-        name=name,
-        sources=[*sources, path.resolve()] if path else sources,
-    )
-    if not (outputs or found.outputs) or (classes is not None and len(classifier.classes or ()) == _IMAGENET_CLASSES):
-        _settle_outputs(classifier, outputs or found.outputs)
-    return classifier if isinstance(model, nn.Module) and path is None else classifier.eval()
+    classifier = replace(
+        found,
+        classes=found.classes if told.classes is None else read_classes(told.classes),
+        outputs=told.outputs or found.outputs,
+        output_name=told.output_name or found.output_name,
+        origin=_origin(found, told),
+    ).as_classifier(Preprocessing.resolve(name, found.preprocessing, told.preprocessing), name)
+    classifier.sources = (*sources, *found.code, *(Path(each).resolve() for each in (told.weights, config) if each))
+    if not callable(model):
+        classifier.arguments = [str(model), *_as_arguments({"weights": weights, "config": config} | given)]
+    torchvision_models.settle_input_transform(classifier, told.transform_input)
+    names_imagenet = told.classes is not None and len(classifier.classes or ()) == _IMAGENET_CLASSES
+    if not (told.outputs or found.outputs) or names_imagenet:
+        _settle_outputs(classifier, told.outputs or found.outputs)
+    return classifier if isinstance(model, nn.Module) and weights is None else classifier.eval()
 
 
-def _from_name(name: str, weights: Path | None) -> Found:
+def _from_name(name: str, told: _Told) -> Found:
     is_architecture = ":" not in name and timm.is_model(name) and not name.endswith(".onnx")
-    if is_architecture and weights:
-        return timm_with_weights(name, _weights_at(weights), weights)
+    if is_architecture and told.checkpoint:
+        return timm_with_weights(name, told.checkpoint, told.preprocessing.get("size"))
     if name.startswith(torchvision_models.PREFIX):
-        return torchvision_models.read_torchvision(name, _weights_at(weights) if weights else None, weights)
-    if ":" in name and not Path(name).drive and not Path(name).exists() and not hub_id(name):
-        return _from_module(call_factory(name), weights)
-    if Path(name).is_dir() or name.endswith(".onnx"):
-        if weights:
+        return torchvision_models.read_torchvision(name, told.checkpoint)
+    path = Path(name.removeprefix("local-dir:"))
+    if ":" in name and not path.drive and not path.exists() and not hub_id(name):
+        network, code = call_factory(name)
+        return replace(_from_module(network, told), code=code)
+    if path.is_dir() or name.endswith(".onnx"):
+        if told.weights:
             raise InputError(f"{name} has its own weights. Leave out --weights.")
-        return read_folder(Path(name)) if Path(name).is_dir() else read_onnx(Path(name))
+        return read_folder(whole) if (whole := folder_around(path)).is_dir() else read_onnx(path)
     if is_architecture:
         return download_timm(name)
-    if Path(name).is_file():
+    if path.is_file():
+        read_checkpoint(path, told.weights_key)  # It may have better advice, as for a file of Ultralytics'.
         raise InputError(f"{name} is a file. Name its architecture as the model, and pass it as --weights.")
     if repository := hub_id(name):
         found = read_hub_model(repository)
-        if weights:
-            load_weights(found.network, _weights_at(weights), weights)
+        if told.checkpoint:
+            load_weights(found.network, told.checkpoint.weights, told.weights)
         return found
     close = difflib.get_close_matches(name, [*timm.list_pretrained(), *CIFAR_ARCHITECTURES], n=3)
     remedy = f"Did you mean {some(close)}?" if close else "Give a name such as resnet18.a1_in1k, or a folder."
     raise InputError(f"'{name}' is neither a model folder nor a timm name. {remedy}")
 
 
-def _from_module(module: nn.Module, weights: Path | None) -> Found:
-    module = copy.deepcopy(module) if weights else module
+def _from_module(module: nn.Module, told: _Told) -> Found:
+    module = copied(unwrapped(module)) if told.weights else unwrapped(module)
     if isinstance(module, Classifier):
-        found = Found(module.network, dict(module.preprocessing), module.classes, module.outputs, module.shield)
+        found = Found.in_classifier(module)
     elif is_transformers_model(module):
         found = describe_transformers(module)
+    elif timm_config(module):
+        # timm's settings are those of its own weights. Others may have been trained with any.
+        found = Found(module, outputs="logits") if told.weights else describe_timm(module)
     else:
-        found = describe_timm(module) if timm_config(module) else Found(module)
-    if weights:
-        load_weights(found.network, _weights_at(weights), weights)
+        found = Found(module)
+    if told.checkpoint:
+        load_weights(found.network, told.checkpoint.weights, told.weights)
     return found
 
 
-def _weights_at(path: Path) -> Weights:
-    return read_weights(path / WEIGHTS if path.is_dir() else path)
+def _with_what_the_weights_carry(found: Found, told: _Told) -> Found:
+    if not (checkpoint := told.checkpoint):
+        return found
+    if told.weights and told.weights.is_dir() and (manifest := read_manifest(told.weights)):
+        if manifest.torchvision:
+            torchvision_models.restore_options(found.network, manifest.torchvision[1])
+        return replace(as_stored(found.network, told.weights, manifest), code=found.code)
+    shield = build_front_end(checkpoint.shield, checkpoint.path) if checkpoint.shield else found.shield
+    return replace(found, shield=shield, classes=checkpoint.classes or found.classes)
+
+
+def _as_arguments(options: Mapping[str, Any]) -> list[str]:
+    """As they are typed on the command line."""
+    arguments = []
+    for key, value in options.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            arguments.append(f"--{name}" if value else f"--no-{name}")
+        elif value is not None:
+            arguments += [f"--{name}", ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)]
+    return arguments
+
+
+def _origin(found: Found, told: _Told) -> str:
+    if not found.preprocessing:
+        return "your settings"
+    return f"{found.origin} and your settings" if told.preprocessing else found.origin
 
 
 def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:

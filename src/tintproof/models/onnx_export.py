@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from tintproof.errors import InputError, reason, require_extra
 from tintproof.models.callables import CallableNetwork
 from tintproof.models.classifier import Classifier
+from tintproof.models.copying import make_pruning_permanent
 from tintproof.models.loading import Model, load_model
-from tintproof.models.onnx_models import FORMAT_VERSION, METADATA_KEY, OnnxNetwork
-from tintproof.runtime.files import PathLike, atomic_file, require_free
+from tintproof.models.manifest import ONNX
+from tintproof.models.onnx_models import FORMAT_VERSION, METADATA_KEY, OnnxNetwork, is_our_export, without_source_paths
+from tintproof.runtime.files import PathLike, atomic_file, require_apart, require_replaceable
 
 _TOLERANCE = 1e-3
 _OLDEST_OPSET = 18  # That torch exports.
@@ -29,23 +31,24 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
     path = Path(path)
     if path.suffix != ".onnx":
         raise InputError(f"{path} does not end in .onnx. Give the name of the file to write.")
-    require_free(path, overwrite)
     require_extra("onnx", "Exporting", "onnx", "onnxscript", "onnxruntime")
     classifier = load_model(model).working_copy(torch.device("cpu"))
-    if path.resolve() in classifier.sources:
-        raise InputError(f"{path} is the model itself. Choose another name.")
+    require_apart(path, *classifier.sources, *(source / ONNX for source in classifier.sources if _is_onnx(classifier)))
+    require_replaceable(path, is_our_export, overwrite)
+    make_pruning_permanent(classifier.network)
     if isinstance(classifier.network, CallableNetwork):
         raise InputError(f"{classifier.name} is a Python function, which ONNX cannot hold. Export the model inside it.")
     classifier.count_outputs()
 
-    network, outputs = classifier.network, classifier.outputs
+    network, outputs, output_name = classifier.network, classifier.outputs, classifier.output_name
     if isinstance(network, OnnxNetwork):
         proto = _in_front_of(classifier, network)
     else:
-        proto, outputs = _trace(classifier, classifier, "logits", None, None), "logits"
+        proto, outputs, output_name = _trace(classifier, classifier, "logits", None, None), "logits", None
     # What is left of the preprocessing is the resize. With it, audit needs no options to read the file.
     plain = {"mean": 0, "std": 1, "input_range": 1, "channels": "rgb"}
     usage: dict[str, Any] = {"format_version": FORMAT_VERSION, "classes": classifier.classes, "outputs": outputs}
+    usage["output_name"] = output_name
     usage["preprocessing"] = classifier.preprocessing.model_dump(mode="json") | plain
     others = {entry.key: entry.value for entry in proto.metadata_props}
     del proto.metadata_props[:]
@@ -53,10 +56,16 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
         proto.metadata_props.add(key=key, value=value)
 
     with atomic_file(path) as draft:
-        draft.write_bytes(written := proto.SerializeToString())
+        draft.write_bytes(written := without_source_paths(proto.SerializeToString()))
         resize = classifier.preprocessing.model_validate(usage["preprocessing"])
-        _require_agreement(classifier, Classifier(OnnxNetwork(written, path), resize, outputs=outputs))
+        _require_agreement(
+            classifier, Classifier(OnnxNetwork(written, path), resize, outputs=outputs, output_name=output_name)
+        )
     return path
+
+
+def _is_onnx(model: Classifier) -> bool:
+    return isinstance(model.network, OnnxNetwork)
 
 
 class _Front(nn.Module):
@@ -94,7 +103,7 @@ def _trace(model: Classifier, part: nn.Module, output: str, batch_size: int | No
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 part,
-                (_probe_images(model, batch_size or 2),),
+                (model.sample_images(batch_size or 2),),
                 input_names=["images"],
                 output_names=[output],
                 dynamic_shapes=None if batch_size else ({0: torch.export.Dim("batch")},),
@@ -108,21 +117,12 @@ def _trace(model: Classifier, part: nn.Module, output: str, batch_size: int | No
     finally:
         logger.setLevel(level)
     assert program is not None
-    # The exporter notes each node's source line, which would publish the user's paths.
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()
     return program.model_proto
-
-
-def _probe_images(model: Classifier, count: int) -> Tensor:
-    """Smooth patches of color, which make a shield act, unlike noise."""
-    patches = torch.rand(count, 3, 4, 4, generator=torch.Generator().manual_seed(0))
-    return nn.functional.interpolate(patches, model.preprocessing.size, mode="bilinear")
 
 
 @torch.no_grad()
 def _require_agreement(model: Classifier, exported: Classifier) -> None:
-    images = _probe_images(model, 5)
+    images = model.sample_images(5)
     expected = model(images)
     gap = (exported(images) - expected).abs().max()
     if not gap <= _TOLERANCE * max(1, expected.abs().max()):

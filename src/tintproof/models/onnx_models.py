@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 
 from tintproof.errors import InputError, reason, require_extra, some
 from tintproof.models.found import Found
+from tintproof.models.manifest import PROCESSOR_CONFIG
+from tintproof.models.transformers_models import describe_export
 from tintproof.runtime.versions import require_known_format
 
 # The key under which an exported file says how to use it.
@@ -44,11 +47,15 @@ class OnnxNetwork(nn.Module):
 
         inputs = self.session.get_inputs()
         sides = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape] if inputs else []
+        if len(sides) == 4 and not any(sides[1::2]):  # optimum leaves even the number of channels open.
+            sides[1] = 3
         if len(inputs) != 1 or len(sides) != 4 or 3 not in sides[1::2] or inputs[0].type not in _INPUT_TYPES:
             found = some(f"{each.name}: {each.type} {each.shape}" for each in inputs)
             raise InputError(f"{name} must take one float or uint8 input, (N, 3, H, W) or (N, H, W, 3), not {found}.")
         self.input_name, self.input_type = inputs[0].name, _INPUT_TYPES[inputs[0].type]
         self.batch_size, self.channels_last = sides[0], sides[1] != 3
+        # Dynamic quantization takes its range from the whole batch, so an answer would depend on the other images.
+        self._one_at_a_time = b"DynamicQuantize" in model
         self.size = sides[1:3] if self.channels_last else sides[2:]
 
     def as_input(self, images: Tensor) -> Tensor:
@@ -57,7 +64,7 @@ class OnnxNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         inputs = self.as_input(images.detach()).cpu().numpy()
-        step, parts = self.batch_size or len(inputs), []
+        step, parts = self.batch_size or (1 if self._one_at_a_time else len(inputs)), []
         for start in range(0, len(inputs), step):
             # A fixed batch is filled up with repeats, whose answers are dropped below.
             part = np.resize(inputs[start : start + step], (step, *inputs.shape[1:]))
@@ -67,9 +74,9 @@ class OnnxNetwork(nn.Module):
                 raise RuntimeError(" ".join(str(error).split())) from error
         named = zip(self.session.get_outputs(), zip(*parts, strict=True), strict=True)
         return {
-            output.name: torch.from_numpy(np.concatenate(values)[: len(images)]).to(images)
+            output.name: torch.from_numpy(np.concatenate(values)[: len(images)]).float().to(images)
             for output, values in named
-            if output.type in _INPUT_TYPES
+            if output.type in _INPUT_TYPES and values[0].ndim
         }
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -92,10 +99,49 @@ def read_onnx(path: Path) -> Found:
         raise InputError(f"{path} is not a usable ONNX model ({reason(error)}). Export it again.") from error
 
     if ours := network.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY):
-        stored = json.loads(ours)
-        require_known_format(path, stored["format_version"], FORMAT_VERSION)
-        return Found(network, stored["preprocessing"], stored["classes"], stored["outputs"])
+        return _as_exported(network, path, ours)
+    for folder in (path.parent, *[path.parent.parent] * (path.parent.name == "onnx")):
+        if network.input_name == "pixel_values" and (folder / PROCESSOR_CONFIG).exists():
+            return describe_export(network, folder)
     carried: dict[str, Any] = {"size": network.size} if all(network.size) else {}
     if network.input_type == torch.uint8:
         carried |= {"mean": 0, "std": 1, "input_range": 255}
     return Found(network, carried)
+
+
+def is_our_export(path: Path) -> bool:
+    import onnx
+
+    with suppress(Exception):  # Any other file raises whatever it trips the parser into.
+        stored = onnx.load(path, format="protobuf", load_external_data=False)
+        return any(entry.key == METADATA_KEY for entry in stored.metadata_props)
+    return False
+
+
+def without_source_paths(model: bytes) -> bytes:
+    """Exporters note each node's source line, which would publish the paths of the user's machine."""
+    import onnx
+
+    def clear(holder: Any) -> None:
+        for node in holder.node:
+            node.ClearField("doc_string")
+            node.ClearField("metadata_props")
+            for attribute in node.attribute:
+                for graph in (attribute.g, *attribute.graphs):
+                    clear(graph)
+
+    proto = onnx.load_from_string(model)
+    proto.graph.ClearField("metadata_props")
+    for holder in (proto.graph, *proto.functions):
+        clear(holder)
+    return bytes(proto.SerializeToString())
+
+
+def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Found:
+    try:
+        stored = json.loads(metadata)
+        require_known_format(path, stored["format_version"], FORMAT_VERSION)
+        settings = stored["preprocessing"], stored["classes"], stored["outputs"]
+    except (json.JSONDecodeError, LookupError, TypeError) as error:
+        raise InputError(f"The tintproof metadata of {path} is damaged ({reason(error)}). Export it again.") from error
+    return Found(network, *settings, output_name=stored.get("output_name"), origin="the exported file")

@@ -14,13 +14,12 @@ _SCORE_KEYS = ("logits", "out", "output", "scores", "probs", "probabilities")
 _SMALLEST_PROBABILITY = 1e-30
 
 
-def scores_in(result: Any) -> Tensor:
-    """The scores `(N, K)` in a tensor, a mapping or a tuple, where they are the first item."""
+def scores_in(result: Any, name: str | None = None) -> Tensor:
+    """The scores `(N, K)` in a tensor, a mapping or a tuple. Without a `name`, they are a tuple's first item."""
+    if isinstance(result, tuple | list) and name is not None:
+        result = result._asdict() if hasattr(result, "_asdict") else dict(enumerate(result))
     if isinstance(result, Mapping):
-        keys = [key for key in _SCORE_KEYS if key in result] or list(result)
-        if len(keys) != 1 and keys[:1] != ["logits"]:
-            raise InputError(f"The model returns {some(result)}. Name its class scores 'logits', or return only them.")
-        return scores_in(result[keys[0]])
+        return scores_in(result[_score_key(list(result), name)])
     if isinstance(result, tuple | list) and result:
         return scores_in(result[0])
     if not isinstance(result, Tensor):
@@ -28,6 +27,16 @@ def scores_in(result: Any) -> Tensor:
     if result.ndim == 4 and result.shape[2:] == (1, 1):
         return result.flatten(1)
     return result[:, None] if result.ndim == 1 else result
+
+
+def _score_key(keys: list[Any], name: str | None) -> Any:
+    if name is None:
+        found = ["logits"] if "logits" in keys else [key for key in keys if key in _SCORE_KEYS] or keys
+    else:
+        found = [key for key in keys if key == name] or [key for at, key in enumerate(keys) if str(at) == str(name)]
+    if len(found) != 1:
+        raise InputError(f"The model returns {some(keys)}. Say which holds the class scores with --output-name.")
+    return found[0]
 
 
 def as_logits(scores: Tensor, outputs: Outputs) -> Tensor:

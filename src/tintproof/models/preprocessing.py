@@ -1,17 +1,17 @@
 """How a picture becomes a model's input."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from PIL import Image
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from timm.data import create_transform
 from torch import Tensor
 
-from tintproof.errors import InputError, reason
-from tintproof.models.processors import processor_geometry
+from tintproof.errors import InputError, reason, typed
+from tintproof.models.processors import geometry_of, processor_geometry
 
-MAX_SIDE = 8192
+MAX_SIDE = 4096
 
 
 def _repeated(count: int) -> BeforeValidator:
@@ -20,7 +20,7 @@ def _repeated(count: int) -> BeforeValidator:
     def spread(value: Any) -> Any:
         if isinstance(value, str):
             value = value.strip("()[] ").lower().replace("x", " ").replace(",", " ").split()
-        values = [value] if isinstance(value, int | float) else list(value)
+        values = list(value) if isinstance(value, Iterable) else [value]
         if len(values) not in (1, count):
             raise ValueError(f"give 1 number or {count}")
         return values * count if len(values) == 1 else values
@@ -29,7 +29,16 @@ def _repeated(count: int) -> BeforeValidator:
 
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+_Size = Annotated[tuple[_Side, _Side], _repeated(2)]
 _Deviation = Annotated[float, Field(gt=0)]
+_GEOMETRY = ("size", "resize", "crop_fraction", "crop_mode", "interpolation")
+
+
+def read_size(given: object, option: str = "--size") -> tuple[int, int]:
+    try:
+        return TypeAdapter[tuple[int, int]](_Size).validate_python(given)
+    except ValidationError as error:
+        raise InputError(f"{option} takes 1 to {MAX_SIDE:,} pixels, as 224 or 224x320, not {typed(given)}.") from error
 
 
 class Preprocessing(BaseModel):
@@ -40,7 +49,7 @@ class Preprocessing(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    size: Annotated[tuple[_Side, _Side], _repeated(2)]
+    size: _Size
     mean: Annotated[tuple[float, float, float], _repeated(3)]
     std: Annotated[tuple[_Deviation, _Deviation, _Deviation], _repeated(3)]
     crop_fraction: float = Field(1.0, gt=0.1, le=2)
@@ -63,13 +72,19 @@ class Preprocessing(BaseModel):
     def resolve(cls, model: str, carried: Mapping[str, Any], given: Mapping[str, Any] | Self | None) -> Self:
         """Lay what the user gave over what the model carries. Nothing essential is ever assumed."""
         given = dict(given or {})
-        resized = not given.keys().isdisjoint(("size", "crop_fraction", "crop_mode", "interpolation"))
-        settings = {**carried, **({"processor": None} if resized else {}), **given}
+        if (processor := carried.get("processor")) and not given.keys().isdisjoint(_GEOMETRY):
+            carried = {**carried, **geometry_of(processor), "processor": None}
+        settings = {**carried, **given}
         if missing := [f"--{name}" for name in ("size", "mean", "std") if name not in settings]:
             raise InputError(
                 f"{model} does not say how its images are prepared. Give {', '.join(missing)} as in training; "
                 "from Python, load_model(model, preprocessing={'size': ..., 'mean': ..., 'std': ...})."
             )
+        settings["size"] = read_size(settings["size"])
+        if "resize" in settings:
+            if "crop_fraction" in given:
+                raise InputError("--resize and --crop-fraction say the same thing. Give one of them.")
+            settings |= _resizing(settings["size"], settings.pop("resize"), given)
         try:
             return cls.model_validate(settings)
         except ValidationError as error:
@@ -96,3 +111,18 @@ class Preprocessing(BaseModel):
             f"{self.size[0]}x{self.size[1]} ({self.processor['image_processor_type'] if self.processor else resize}), "
             f"{self.channels.upper()} in 0..{self.input_range}, mean ({mean}), std ({std})"
         )
+
+
+def _resizing(size: tuple[int, int], resize: object, given: Mapping[str, Any]) -> dict[str, Any]:
+    """As in torchvision's Resize, one number is the short side, and two are the height and the width."""
+    height, width = read_size(resize, "--resize")
+    if size[0] * width != size[1] * height:
+        raise InputError(
+            f"--resize {typed(resize)} must have the shape of --size {size[0]}x{size[1]}. Give both sides."
+        )
+    is_short_side = isinstance(resize, int) or str(resize).strip().isdecimal()
+    return {
+        # A hair less, so that dividing by it and rounding down gives the resize exactly.
+        "crop_fraction": size[0] / height - 1e-9 * (size[0] != height),
+        "crop_mode": given.get("crop_mode", "center" if is_short_side else "squash"),
+    }

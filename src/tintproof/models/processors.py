@@ -11,6 +11,7 @@ from torch import Tensor
 from tintproof.errors import InputError, require_extra
 
 _PROBE_SIZE = (96, 64)
+_CONVNEXT_SQUASHES_FROM = 384
 
 
 def carried_by_processor(processor: Any) -> dict[str, Any]:
@@ -24,6 +25,21 @@ def carried_by_processor(processor: Any) -> dict[str, Any]:
         "std": std.round(decimals=6).tolist(),
         "channels": "rgb" if (red - black).mean((1, 2)).argmax() == 0 else "bgr",
         "processor": json.loads(processor.to_json_string()) | {"image_processor_type": type(processor).__name__},
+    }
+
+
+def geometry_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A processor's resize and crop in our own settings, so that the user can change one and keep the others."""
+    size, crop = config.get("size") or {}, config.get("crop_size") if config.get("do_center_crop") else None
+    side = size.get("shortest_edge") or size.get("height")
+    fraction = crop["height"] / side if crop and side else config.get("crop_pct") or 1.0
+    squashes = "height" in size
+    if "ConvNext" in config["image_processor_type"] and (side or 0) >= _CONVNEXT_SQUASHES_FROM:
+        fraction, squashes = 1.0, True
+    return {
+        "interpolation": Image.Resampling(config.get("resample", Image.Resampling.BILINEAR)).name.lower(),
+        "crop_mode": "squash" if squashes else "center",
+        "crop_fraction": fraction - 1e-9 if crop and fraction != 1 else fraction,
     }
 
 

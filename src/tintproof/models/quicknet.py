@@ -11,7 +11,8 @@ _WHITENING_RIDGE = 5e-4
 class QuickNet(nn.Module):
     """A frozen layer that whitens 2x2 patches, three convolution groups, and a linear head.
 
-    In evaluation mode it averages over each image and its mirror image, unless `mirror` is off.
+    With `mirror`, it averages in evaluation mode over each image and its mirror image. Folders of version 1 do not
+    say, and had it on.
     """
 
     def __init__(self, num_classes: int = 10, widths: tuple[int, ...] = (64, 192, 192), mirror: bool = True) -> None:
@@ -25,13 +26,13 @@ class QuickNet(nn.Module):
     @torch.no_grad()
     def fit_whitening(self, images: Tensor) -> None:
         """Set the first layer from a sample of normalized training images."""
-        patches = F.unfold(images, 2).transpose(1, 2).reshape(-1, _PATCH_VALUES).double().cpu()
+        patches = F.unfold(images, 2).transpose(1, 2).reshape(-1, _PATCH_VALUES).cpu().double()
         variances, directions = torch.linalg.eigh(patches.T.cov())
         filters = directions.T / (variances[:, None] + _WHITENING_RIDGE).sqrt()
         # Both signs, so that the activation that follows loses nothing.
         filters = torch.cat([filters, -filters])
-        self.conv1.weight.copy_(filters.view_as(self.conv1.weight))
-        self.conv1.get_parameter("bias").copy_(-filters @ patches.mean(0))
+        self.conv1.weight.copy_(filters.float().view_as(self.conv1.weight))
+        self.conv1.get_parameter("bias").copy_((-filters @ patches.mean(0)).float())
 
     def forward(self, images: Tensor) -> Tensor:
         if self.mirror and not self.training:

@@ -1,6 +1,8 @@
 """timm's networks: published weights, checkpoints, and its folder format."""
 
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,16 @@ import timm
 from timm.models._hub import save_config_for_hf
 from torch import nn
 
-from tintproof.errors import InputError, reason, some
+from tintproof.errors import InputError, some
 from tintproof.models.architectures import CIFAR_ARCHITECTURES, build_for_weights, build_network, timm_config
-from tintproof.models.checkpoints import Weights, load_weights, read_weights, same_layout
+from tintproof.models.checkpoints import Checkpoint, read_checkpoint
 from tintproof.models.classes import CIFAR10, imagenet_classes
 from tintproof.models.classifier import Classifier
 from tintproof.models.found import Found
+from tintproof.models.front_end import build_front_end
+from tintproof.models.preprocessing import read_size
+from tintproof.models.weights import load_weights
+from tintproof.runtime.hub import downloading
 from tintproof.runtime.reading import read_json
 
 _SETTINGS = {
@@ -32,7 +38,8 @@ def describe_timm(network: nn.Module, config: Mapping[str, Any] | None = None) -
     carried = {ours: config[theirs] for theirs, ours in _SETTINGS.items() if config.get(theirs)}
     if "size" in carried:
         carried["size"] = carried["size"][-2:]
-    return Found(network, carried, _classes(config), "logits")
+    origin = f"timm's settings for {tag}" if (tag := config.get("tag")) else "the model"
+    return Found(network, carried, _classes(config), "logits", origin=origin)
 
 
 def download_timm(name: str) -> Found:
@@ -42,55 +49,49 @@ def download_timm(name: str) -> Found:
         raise InputError(f"{name} has no published weights to download. Pass a checkpoint with --weights.")
     if name != architecture and name not in tagged:
         raise InputError(f"timm has no weights named {name}. For {architecture} it has {some(tagged)}.")
-    try:
+    with downloading(f"timm/{name}"):
         return describe_timm(timm.create_model(name, pretrained=True))
-    except Exception as error:  # The hub client and its HTTP library share no base class.
-        raise InputError(
-            f"The weights of {name} could not be downloaded from huggingface.co ({reason(error)}). "
-            "Check the network, or give a model folder or --weights."
-        ) from error
 
 
-def timm_with_weights(name: str, weights: Weights, source: Path) -> Found:
-    network = build_for_weights(name, weights)
-    load_weights(network, weights, source)
-    carried = describe_timm(network).preprocessing
+def timm_with_weights(name: str, checkpoint: Checkpoint, size: object) -> Found:
+    network = build_for_weights(name, checkpoint.weights, read_size(size) if size else None)
+    load_weights(network, checkpoint.weights, checkpoint.path)
+    found = replace(describe_timm(network), classes=None)
     if name in CIFAR_ARCHITECTURES:
-        return Found(network, carried, CIFAR10 if network.num_classes == len(CIFAR10) else None, "logits")
+        classes = CIFAR10 if network.num_classes == len(CIFAR10) else None
+        return replace(found, classes=classes, origin="the published CIFAR-10 checkpoints")
     # A tag, as in resnet18.a1_in1k, names a preprocessing. A bare architecture could have had any.
-    return Found(network, carried if "." in name else {}, None, "logits")
+    return found if "." in name else replace(found, preprocessing={})
 
 
 def read_timm(config_path: Path, weights_path: Path) -> Found:
-    stored = read_json(config_path)
-    config = {**stored.get("pretrained_cfg", {}), **stored}
-    network = _build(config)
-    load_weights(network, read_weights(weights_path), weights_path)
-    return describe_timm(network, config)
+    stored, checkpoint = read_json(config_path), read_checkpoint(weights_path)
+    network = build_timm(stored)
+    load_weights(network, checkpoint.weights, weights_path)
+    shield = build_front_end(checkpoint.shield, weights_path) if checkpoint.shield else None
+    return replace(describe_timm(network, {**stored.get("pretrained_cfg", {}), **stored}), shield=shield)
 
 
-def write_timm_config(model: Classifier, path: Path) -> bool:
-    """Write the config if it rebuilds this very network. One that was edited after timm built it may differ."""
-    if "architecture" not in timm_config(model.network):
-        return False
+def write_timm_config(model: Classifier, path: Path) -> None:
     data_config = {theirs: getattr(model.preprocessing, ours) for theirs, ours in _SETTINGS.items()}
     data_config["input_size"] = (3, *model.preprocessing.size)
-    try:
-        save_config_for_hf(model.network, str(path), {"label_names": model.classes}, data_config=data_config)
-        if same_layout(_build(read_json(path)), model.network):
-            return True
-    except ValueError:  # It was built with arguments that JSON cannot hold.
-        pass
-    path.unlink(missing_ok=True)
-    return False
+    save_config_for_hf(model.network, str(path), {"label_names": model.classes}, data_config=data_config)
+    stored = read_json(path)
+    stored["model_args"] = _without_files(stored.get("model_args") or {})
+    stored["pretrained_cfg"].pop("file", None)
+    path.write_text(json.dumps(stored, indent=2), "utf-8")
 
 
-def _build(config: Mapping[str, Any]) -> nn.Module:
+def build_timm(stored: Mapping[str, Any]) -> nn.Module:
+    """A network with fresh weights, from the contents of a config.json."""
+    config = {**stored.get("pretrained_cfg", {}), **stored}
     shape = {key: config[key] for key in ("num_classes", "global_pool") if key in config}
-    options = {**shape, **(config.get("model_args") or {})}
-    # These would make timm read other files, in ways that we do not control.
-    safe = {key: value for key, value in options.items() if not key.startswith(("pretrained", "checkpoint"))}
-    return build_network(config["architecture"], **safe)
+    return build_network(str(config.get("architecture")), **_without_files(shape | (config.get("model_args") or {})))
+
+
+def _without_files(options: Mapping[str, Any]) -> dict[str, Any]:
+    """These would make timm read other files, in ways that we do not control."""
+    return {key: value for key, value in options.items() if not key.startswith(("pretrained", "checkpoint", "cache"))}
 
 
 def _classes(config: Mapping[str, Any]) -> Sequence[str] | None:

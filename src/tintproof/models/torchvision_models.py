@@ -1,23 +1,27 @@
 """torchvision's classifiers, named as `torchvision:resnet50` or `torchvision:resnet50.IMAGENET1K_V1`."""
 
-from pathlib import Path
 from typing import Any
 
+from timm.data import IMAGENET_DEFAULT_MEAN
 from torch import nn
 from torchvision import models
 
 from tintproof.errors import InputError, reason, some
-from tintproof.models.checkpoints import Weights, load_weights, same_layout
+from tintproof.models.checkpoints import Checkpoint
 from tintproof.models.classes import imagenet_classes
+from tintproof.models.classifier import Classifier
 from tintproof.models.found import Found
+from tintproof.models.weights import load_weights
 
 PREFIX = "torchvision:"
 
 # Builders choose these by the weights, so a rebuilt network must be told them.
 _WEIGHT_DEPENDENT = ("transform_input", "aux_logits", "image_size")
+_INCEPTIONS = ("googlenet", "inception_v3")
+_AUXILIARY_HEADS = {"aux1", "aux2", "AuxLogits"}  # They help in training, and play no part in an answer.
 
 
-def read_torchvision(spec: str, weights: Weights | None, source: Path | None) -> Found:
+def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
     name, _, tag = spec.removeprefix(PREFIX).partition(".")
     if name not in (names := models.list_models(models)):
         raise InputError(f"torchvision has no classifier '{name}'. It has {some(names, 8)}.")
@@ -25,13 +29,14 @@ def read_torchvision(spec: str, weights: Weights | None, source: Path | None) ->
     if (tag := tag.upper()) and tag not in tags:
         raise InputError(f"torchvision has no weights {name}.{tag}. It has {some(tags)}.")
     published = tags[tag or "DEFAULT"]
+    origin = f"torchvision's {published.name}"
 
-    if weights is not None:
-        head = [tensor for tensor in weights.values() if tensor.ndim > 1][-1:]
-        network = build_torchvision(name, {"num_classes": len(head[0])} if head else {})
-        load_weights(network, weights, source)
+    if checkpoint is not None:
+        network = _with_weights(name, checkpoint)
+        if name in _INCEPTIONS:
+            network.transform_input = True if tag else None  # None is unknown, until `settle_input_transform`.
         # A tag names a preprocessing. A bare architecture could have had any.
-        return Found(network, _preprocessing(published) if tag else {}, None, "logits")
+        return Found(network, _preprocessing(published) if tag else {}, None, "logits", origin=origin)
     try:
         network = models.get_model(name, weights=published)
     except (OSError, RuntimeError) as error:
@@ -39,12 +44,12 @@ def read_torchvision(spec: str, weights: Weights | None, source: Path | None) ->
             f"The weights of {spec} could not be downloaded ({reason(error)}). Check the network, or give --weights."
         ) from error
     network.torchvision_name = name
-    return Found(network, _preprocessing(published), imagenet_classes(), "logits")
+    return Found(network, _preprocessing(published), imagenet_classes(), "logits", origin=origin)
 
 
 def build_torchvision(name: str, options: dict[str, Any]) -> nn.Module:
     allowed = {key: options[key] for key in ("num_classes", *_WEIGHT_DEPENDENT) if key in options}
-    quiet = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
+    quiet = {"init_weights": False} if name in _INCEPTIONS else {}
     network: Any = models.get_model(name, weights=None, **allowed, **quiet)
     network.torchvision_name = name
     built: nn.Module = network
@@ -52,12 +57,45 @@ def build_torchvision(name: str, options: dict[str, Any]) -> nn.Module:
 
 
 def rebuilding_options(network: nn.Module) -> tuple[str, dict[str, Any]] | None:
-    """The name and options that rebuild this very network, if there are any."""
+    """The name and options that it was built with, if tintproof built it."""
     if not isinstance(name := getattr(network, "torchvision_name", None), str):
         return None
     options = {key: getattr(network, key) for key in _WEIGHT_DEPENDENT if hasattr(network, key)}
     options["num_classes"] = [len(each) for each in network.parameters() if each.ndim > 1][-1]
-    return (name, options) if same_layout(build_torchvision(name, options), network) else None
+    return name, options
+
+
+def restore_options(network: Any, options: dict[str, Any]) -> None:
+    if "transform_input" in options:
+        network.transform_input = options["transform_input"]
+
+
+def settle_input_transform(model: Classifier, told: bool | None) -> None:
+    """No state dict records `transform_input`. It only makes sense after ImageNet's normalization."""
+    network: Any = model.network
+    if getattr(network, "torchvision_name", None) not in _INCEPTIONS:
+        if told is not None:
+            raise InputError("transform_input is for torchvision:googlenet and torchvision:inception_v3. Leave it out.")
+        return
+    if told is None and network.transform_input is None and model.preprocessing.mean == IMAGENET_DEFAULT_MEAN:
+        raise InputError(
+            f"{model.name} may have been built with transform_input, which its weights do not record. Pass "
+            "--transform-input if it was fine-tuned from torchvision's weights, and otherwise --no-transform-input."
+        )
+    network.transform_input = bool(network.transform_input if told is None else told)
+
+
+def _with_weights(name: str, checkpoint: Checkpoint) -> Any:
+    weights = {key: value for key, value in checkpoint.weights.items() if _AUXILIARY_HEADS.isdisjoint(key.split("."))}
+    options: dict[str, Any] = {"aux_logits": False} if name in _INCEPTIONS else {}
+    # By its name, since safetensors sorts its keys.
+    blank = build_torchvision(name, options)
+    head = [key for key, value in blank.state_dict().items() if value.ndim > 1][-1]
+    if found := [value for key, value in weights.items() if f".{key}".endswith((f".{head}", f".{head}_orig"))]:
+        options["num_classes"] = len(found[0])
+    network = build_torchvision(name, options)
+    load_weights(network, weights, checkpoint.path)
+    return network
 
 
 def _preprocessing(published: Any) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from functools import cache
 
 import torch
 
-from tintproof.attacks import Search, resolve_attacks
-from tintproof.attacks.oracle import Oracle
-from tintproof.auditing.plan import Plan
+from tintproof.attacks import resolve_attacks
+from tintproof.attacks.target import TargetModel
+from tintproof.auditing.spec import Plan, full_sample
 from tintproof.models.architectures import build_network
 from tintproof.models.classifier import Classifier
 from tintproof.models.preprocessing import Preprocessing
@@ -27,10 +27,13 @@ def estimate_seconds(job: Job, training_images: int, test_images: int, device: t
     stepping, answering = _seconds_per_image(job.architecture, size, job.recipe.batch_size, device)
     copies = 1 if job.defense == "none" else 2
     seconds = job.recipe.epochs * training_images * copies * stepping
+    model = TargetModel(torch.clone, 1)
     for attack in resolve_attacks(job.budget.attacks).values():
-        plan = Plan.of(attack, min(test_images, job.budget.limit or test_images), job.budget.trials)
-        passes = attack.budget(Oracle(torch.clone, 1)) if isinstance(attack, Search) else plan.passes
-        seconds += plan.images * passes * (stepping if getattr(attack, "needs_gradients", False) else answering)
+        plan = Plan.of(
+            attack, full_sample(attack, min(test_images, job.budget.limit or test_images)), job.budget.trials
+        )
+        passes = plan.passes * max(1, attack.budget(model))
+        seconds += plan.looks[-1] * passes * (stepping if attack.uses_gradients(model) else answering)
     return seconds
 
 

@@ -6,13 +6,13 @@ from tintproof.data.imageset import ImageSet
 from tintproof.paper.pairs import TRAINED, Pair, Pairs
 from tintproof.paper.published import headline
 from tintproof.paper.study import study
+from tintproof.report.changes import Summary
 from tintproof.report.figures import percent
-from tintproof.report.verdict import Verdict
 
 _ATTACK = "ccp-variable"
 
 
-def preface(dataset: str, budget: str, pairs: Pairs, training: ImageSet) -> Verdict:
+def preface(dataset: str, budget: str, pairs: Pairs, training: ImageSet) -> Summary:
     described, (drop, gain) = study().datasets[dataset], headline()
     details = [
         *(line for defense in pairs for pair in pairs[defense] for line in _outcome(pair, TRAINED[defense])),
@@ -26,7 +26,7 @@ def preface(dataset: str, budget: str, pairs: Pairs, training: ImageSet) -> Verd
         f"of {gain:.1f}% from training with it. Both are relative.",
     ]
     closing = "Accuracies are in percent, with 95% intervals. Tables and figures are numbered as in the paper."
-    return Verdict("unclear", f"The CCP study on {described.title}, at the {budget} budget", details, closing)
+    return Summary("unclear", f"The CCP study on {described.title}, at the {budget} budget", details, closing)
 
 
 def _outcome(pair: Pair, trained: str) -> Iterator[str]:

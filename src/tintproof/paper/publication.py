@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tintproof.paper.figures import Picture
 from tintproof.paper.tables import Cell, Table
+from tintproof.report.changes import Summary
 from tintproof.report.page import render
-from tintproof.report.verdict import Verdict
 from tintproof.runtime.files import atomic_file
 
 PAGE, MARKDOWN = "study.html", "study.md"
@@ -17,12 +17,12 @@ PAGE, MARKDOWN = "study.html", "study.md"
 _LATEX = str.maketrans({char: f"\\{char}" for char in "%&#_$"})
 
 
-def publish(out: Path, about: Verdict, tables: Sequence[Table], pictures: Sequence[Picture]) -> Path:
+def publish(out: Path, about: Summary, tables: Sequence[Table], pictures: Sequence[Picture]) -> Path:
     """No user's text reaches a table: its names are the study's own."""
     images = {picture.file: _png(picture) for picture in pictures}
     texts = {f"tables/table-{table.number}.csv": _csv(table) for table in tables}
     texts |= {f"tables/table-{table.number}.tex": _latex(table) for table in tables}
-    sections = [f"# {about.headline}", "\n".join(f"- {detail}" for detail in about.details), about.next_step]
+    sections = [f"# {about.headline}", "\n".join(f"- {detail}" for detail in about.details), about.advice]
     sections += [f"## {picture.title}\n\n{picture.caption}.\n\n![]({picture.file})" for picture in pictures]
     texts[MARKDOWN] = "\n\n".join([*sections, *map(_markdown, tables)]) + "\n"
     encoded = {file: base64.b64encode(content).decode() for file, content in images.items()}

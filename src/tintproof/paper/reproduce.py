@@ -6,8 +6,8 @@ from typing import Any
 
 from tintproof.auditing.audit import audit
 from tintproof.data.imageset import ImageSet
-from tintproof.data.source import EVALUATION_SPLITS, TRAINING_SPLITS
 from tintproof.data.sources import Data, open_data
+from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
 from tintproof.defense.train import train
 from tintproof.errors import InputError
 from tintproof.paper.estimate import estimate_seconds
@@ -72,10 +72,10 @@ def reproduce(
 
 def _splits(dataset: str, data: Data, progress: Progress) -> tuple[ImageSet, ImageSet]:
     source = open_data(data, progress=progress)
-    training, testing = source.first_of(TRAINING_SPLITS), source.first_of(EVALUATION_SPLITS)
+    training, testing = source.split_for(FOR_TRAINING), source.split_for(FOR_EVALUATION)
     if not training or not testing:
         raise InputError(f"{source.name} needs a train split and a val or test split. Give the whole set as --data.")
-    sets = source.images(training, ()), source.images(testing, ())
+    sets = source.images(training), source.images(testing)
     for name, other in study().datasets.items():
         if name != dataset and other.classes == len(sets[0].present_classes):
             raise InputError(

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tintproof.errors import InputError, differences
-from tintproof.models.folder import MANIFEST, read_manifest
+from tintproof.models.manifest import MANIFEST, read_manifest
 from tintproof.paper.study import Job
 from tintproof.report.run_folder import REPORT
 from tintproof.runtime.files import atomic_file
+from tintproof.runtime.output_folders import finish_interrupted_write
 from tintproof.runtime.reading import read_json
 from tintproof.runtime.versions import require_known_format
 
@@ -28,9 +29,11 @@ class StudyFolder:
         return self.path / "runs" / job.name
 
     def has_model(self, job: Job) -> bool:
+        finish_interrupted_write(self.model(job))
         return (self.model(job) / MANIFEST).exists()
 
     def has_run(self, job: Job) -> bool:
+        finish_interrupted_write(self.run(job))
         return (self.run(job) / REPORT).exists()
 
     def claim(self, settings: Mapping[str, object]) -> None:

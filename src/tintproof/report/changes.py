@@ -1,12 +1,24 @@
 """The result of comparing two runs, and what it means."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from tintproof.report.figures import count, percent, points, span
 from tintproof.report.record import Interval, Provenance, Record
-from tintproof.report.verdict import Tone, Verdict
+from tintproof.report.tolerance import Tone
+
+_MOST_NAMED = 3
+
+
+class Summary(NamedTuple):
+    """What leads a page that is not an audit's."""
+
+    tone: Tone
+    headline: str
+    details: list[str]
+    advice: str
+    command: str | None = None
 
 
 class Change(Record):
@@ -19,6 +31,7 @@ class Change(Record):
     after_ci95: Interval
     change: float
     ci95: Interval
+    joint_ci95: Interval  # Holds at once for all of a sweep's strengths, or for all classes.
 
 
 class Comparison(Record):
@@ -31,40 +44,55 @@ class Comparison(Record):
     # How often the two models disagree on clean images. None if their classes differ.
     clean_answers_changed: float | None
     clean_answers_changed_ci95: Interval | None
-    # A sweep's change is averaged over its levels, which are also given one by one.
+    # A sweep has each model at its own worst strength, as in an audit. Its strengths are also given one by one.
     attacks: dict[str, Change]
     levels: dict[str, dict[str, Change]] = Field(repr=False)
     unpaired: list[str]
 
     def tone_of(self, change: Change) -> Tone:
         """Good or bad only if the interval excludes zero."""
-        low, high = change.ci95
+        low, high = change.joint_ci95
         if low <= 0 <= high:
             return "unclear"
         return "good" if (low > 0) == (self.measure == "accuracy") else "bad"
+
+    def conditions_of(self, key: str) -> dict[str, Change]:
+        levels = {f"{key} at {label}": change for label, change in self.levels.get(key, {}).items()}
+        return levels or {key: self.attacks[key]}
+
+    def conditions_that(self, tone: Tone) -> dict[str, Change]:
+        """Every attack and strength with this tone, from the largest change down."""
+        found = [
+            each for key in self.attacks for each in self.conditions_of(key).items() if self.tone_of(each[1]) == tone
+        ]
+        return dict(sorted(found, key=lambda item: -abs(item[1].change)))
 
     @property
     def costliest_classes(self) -> dict[str, Change]:
         return dict(sorted(self.clean_per_class.items(), key=lambda item: (item[1].change, item[1].ci95[1])))
 
 
-def verdict_on_change(comparison: Comparison) -> Verdict:
-    tones = {key: comparison.tone_of(change) for key, change in comparison.attacks.items()}
-    better, worse = ([key for key in tones if tones[key] == tone] for tone in ("good", "bad"))
+def summary_of_change(comparison: Comparison) -> Summary:
     clean = comparison.clean and comparison.tone_of(comparison.clean)
-    harmed = ["on clean images"] * (clean == "bad") + [f"under {', '.join(worse)}"] * bool(worse)
-    helped = ["on clean images"] * (clean == "good") + [f"under {', '.join(better)}"] * bool(better)
+
+    def where(tone: Tone) -> list[str]:
+        names = list(comparison.conditions_that(tone))
+        rest = f"; and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        under = [f"under {'; '.join(names[:_MOST_NAMED])}{rest}"] if names else []
+        return ["on clean images", *under] if clean == tone else under
+
+    harmed, helped = where("bad"), where("good")
     details = _details(comparison)
 
     if harmed:
         gain = f", and better {' and '.join(helped)}" if helped else ""
         advice = "Weigh the loss against the gain before you ship it." if helped else "Keep the first model."
-        return Verdict("bad", f"The model got worse {' and '.join(harmed)}{gain}.", details, advice)
+        return Summary("bad", f"The model got worse {' and '.join(harmed)}{gain}.", details, advice)
     if helped:
         advice = "Check the cost on clean images, then ship it."
-        return Verdict("good", f"The model got better {' and '.join(helped)}.", details, advice)
+        return Summary("good", f"The model got better {' and '.join(helped)}.", details, advice)
     headline = f"{count(comparison.images, 'image')} show no clear difference between the models."
-    return Verdict("unclear", headline, details, "Compare on more images to see smaller changes.")
+    return Summary("unclear", headline, details, "Compare on more images to see smaller changes.")
 
 
 def _details(comparison: Comparison) -> list[str]:
@@ -74,8 +102,9 @@ def _details(comparison: Comparison) -> list[str]:
             f"{points(change.change, signed=True)} points (95% interval {span(change.ci95, signed=True)})."
         )
 
-    key, largest = max(comparison.attacks.items(), key=lambda item: abs(item[1].change))
-    details = [sentence(f"Under {key}, {'accuracy' if comparison.clean else 'the flip rate'}", largest)]
+    conditions = [each for key in comparison.attacks for each in comparison.conditions_of(key).items()]
+    name, largest = max(conditions, key=lambda item: abs(item[1].change))
+    details = [sentence(f"Under {name}, {'accuracy' if comparison.clean else 'the flip rate'}", largest)]
     if comparison.clean:
         details.append(sentence("Clean accuracy", comparison.clean))
     elif comparison.clean_answers_changed is not None and comparison.clean_answers_changed_ci95:
@@ -83,7 +112,7 @@ def _details(comparison: Comparison) -> list[str]:
             f"The models disagree on {percent(comparison.clean_answers_changed)} of the clean images "
             f"(95% interval {span(comparison.clean_answers_changed_ci95)}). Without labels, accuracy is unknown."
         )
-    losers = [name for name, change in comparison.costliest_classes.items() if change.ci95[1] < 0]
+    losers = [name for name, change in comparison.costliest_classes.items() if change.joint_ci95[1] < 0]
     if losers:
         details.append(f"Classes that lost clean accuracy: {', '.join(losers[:5])}. Color may be their label.")
     if comparison.unpaired:

@@ -62,7 +62,9 @@ def sweep_curve(key: str, result: AttackResult, sweep: SweepResult) -> Curve:
     clean = _clean_level(result)
     if not sweep.neutral:
         places = _spread(range(len(sweep.levels)))
-        points = [Point(at, level.label, *level_of(level)) for at, level in zip(places, sweep.levels, strict=True)]
+        points = [
+            Point(at, level.label, *_against(clean, level)) for at, level in zip(places, sweep.levels, strict=True)
+        ]
         return Curve(key, "", points, False, clean)
 
     (setting, unchanged), *others = sweep.neutral.items()
@@ -73,7 +75,7 @@ def sweep_curve(key: str, result: AttackResult, sweep: SweepResult) -> Curve:
     nearest = min(sweep.levels, key=off_center)
     shown = [level for level in sweep.levels if all(level.position[n] == nearest.position[n] for n, _ in others)]
     values: dict[float, tuple[float, Interval | None]] = {} if off_center(nearest) else {unchanged: (clean, None)}
-    values |= {level.position[setting]: level_of(level) for level in shown}
+    values |= {level.position[setting]: _against(clean, level) for level in shown}
     return Curve(key, setting, _points(values, lambda strength: strength), True, clean)
 
 
@@ -100,6 +102,14 @@ def histogram_lines(*histograms: Histogram) -> list[dict[str, str]]:
         }
         for histogram in histograms
     ]
+
+
+def _against(clean: float, level: LevelScores) -> tuple[float, Interval]:
+    """Strengths may have stopped on different samples. Their paired drops from one line keep the curve true."""
+    if level.drop is None or level.drop_ci95 is None:
+        return level_of(level)
+    value, low, high = (min(1, max(0, clean - drop)) for drop in (level.drop, *reversed(level.drop_ci95)))
+    return value, (low, high)
 
 
 def _points(values: dict[float, tuple[float, Interval | None]], scale: Callable[[float], float]) -> list[Point]:

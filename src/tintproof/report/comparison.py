@@ -1,88 +1,180 @@
-"""Paired differences between two runs on the same images and draws."""
+"""Paired differences between two runs, on the images and draws that they share."""
 
 from collections.abc import Iterator
-from typing import Literal
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from tintproof.errors import InputError
 from tintproof.report.changes import Change, Comparison
+from tintproof.report.publishing import hashed_id
 from tintproof.report.record import AttackResult, Report
 from tintproof.report.rows import Outcomes, RowReader
-from tintproof.report.run_folder import ROWS, load_report, run_folder
-from tintproof.report.statistics import Indices, difference, rate
+from tintproof.report.run_folder import load_report, open_rows
+from tintproof.report.statistics import Estimate, Hits, Indices, difference, rate
 from tintproof.runtime.files import PathLike
 
 
+@dataclass(frozen=True)
+class _Run:
+    """`shared` gives each image of the run its number among those that both runs have, or -1."""
+
+    report: Report
+    rows: RowReader
+    shared: Indices
+
+    def clean(self) -> Outcomes:
+        return self._renumbered(self.rows.outcomes())
+
+    def conditions(self, key: str) -> dict[str, Outcomes]:
+        """An attack's rows by the label of their strength, which is empty if it has none."""
+        result = self.report.attacks[key]
+        outcomes = self._renumbered(self.rows.outcomes(key, result.randomness == "shared"))
+        if not result.sweep:
+            return {"": replace(outcomes, tail=result.tail)}
+        levels = result.sweep.levels
+        return {
+            levels[at].label: replace(part, trials=np.zeros_like(part.trials), tail=levels[at].tail)
+            for at, part in outcomes.split_by(outcomes.trials)
+        }
+
+    def _renumbered(self, outcomes: Outcomes) -> Outcomes:
+        kept = outcomes.take(np.flatnonzero(self.shared[outcomes.images] >= 0))
+        return replace(kept, images=self.shared[kept.images])
+
+
 def compare(before: PathLike, after: PathLike) -> Comparison:
-    """Compare two run folders. Runs that differ in data, seed or attack settings are refused."""
-    first, second = load_report(before), load_report(after)
-    _require_pairable(first, second, f"{before} and {after}")
-    pairs = dict(_paired_attacks(first, second, f"{before} and {after}"))
-    old_rows, new_rows = (RowReader(run_folder(run) / ROWS) for run in (before, after))
-    measure: Literal["accuracy", "flip_rate"] = "accuracy" if first.labeled else "flip_rate"
+    """Compare two run folders, image by image. Runs that differ in data, seed or attack settings are refused."""
+    runs = f"{before} and {after}"
+    first, second = _joined_runs(before, after)
+    pairs = dict(_paired_attacks(first.report, second.report, runs))
 
     attacks, levels = {}, {}
-    for old_key, new_key in pairs.items():
-        result = first.attacks[old_key]
-        shared = result.randomness == "shared"
-        old, new = old_rows.outcomes(old_key, shared), new_rows.outcomes(new_key, shared)
-        attacks[old_key] = _change(old, new)
-        if result.sweep:
-            levels[old_key] = {
-                result.sweep.levels[at].label: change for at, change in _changes_by(old.trials, old, new)
-            }
+    for old_key, new_key in list(pairs.items()):
+        old, new = first.conditions(old_key), second.conditions(new_key)
+        common = {label: pair for label in old if label in new and (pair := _paired(old[label], new[label]))}
+        changes = {label: change_between(*pair, among=len(common)) for label, pair in common.items()}
+        if not changes:
+            del pairs[old_key]
+        elif first.report.attacks[old_key].sweep:
+            levels[old_key], attacks[old_key] = changes, _worst_against_worst(common, changes)
+        else:
+            attacks[old_key] = changes[""]
+    if not attacks:
+        raise InputError(f"{runs} attacked no image in common. Audit both with the same --limit.")
 
-    old, new = old_rows.outcomes(), new_rows.outcomes()
-    titles = first.provenance.model.classes
-    same_classes = titles == second.provenance.model.classes
-    changed = rate(old.clean != new.clean, old.design) if same_classes else None
-    per_class = _changes_by(old.classes, old, new) if first.labeled else ()
+    clean = _paired(first.clean(), second.clean())
+    assert clean is not None
+    titles, labeled = first.report.provenance.model.classes, first.report.labeled
+    changed = None
+    if titles == second.report.provenance.model.classes:
+        changed = rate(clean[0].clean != clean[1].clean, clean[0].design)
+    per_class = changes_by_class(*clean) if labeled else {}
     return Comparison(
-        before=first.provenance,
-        after=second.provenance,
-        images=first.images,
-        measure=measure,
-        clean=_change(old, new) if first.labeled else None,
-        clean_per_class={titles[label]: change for label, change in per_class},
+        before=first.report.provenance,
+        after=second.report.provenance,
+        images=clean[0].image_count,
+        measure="accuracy" if labeled else "flip_rate",
+        clean=change_between(*clean) if labeled else None,
+        clean_per_class={titles[label]: change for label, change in per_class.items()},
         clean_answers_changed=changed and changed.value,
         clean_answers_changed_ci95=changed and changed.interval,
         attacks=attacks,
         levels=levels,
-        unpaired=[key for key in first.attacks if key not in pairs]
-        + [key for key in second.attacks if key not in pairs.values()],
+        unpaired=[key for key in first.report.attacks if key not in pairs]
+        + [key for key in second.report.attacks if key not in pairs.values()],
     )
 
 
-def _changes_by(keys: Indices, old: Outcomes, new: Outcomes) -> Iterator[tuple[int, Change]]:
-    for (key, before), (_, after) in zip(old.split_by(keys), new.split_by(keys), strict=True):
-        yield key, _change(before, after)
-
-
-def _change(old: Outcomes, new: Outcomes) -> Change:
-    design = old.design
-    before, after = (old.flipped, new.flipped) if old.labels is None else (old.right, new.right)
-    was, now, change = rate(before, design), rate(after, design), difference(after, before, design)
+def change_between(old: Outcomes, new: Outcomes, among: int = 1) -> Change:
+    """For rows that are paired already. `among` is how many such changes are looked at together."""
+    was, now = rate(_hits(old), old.design), rate(_hits(new), old.design)
+    change = _difference(old, new)
     return Change(
-        images=design.images.count,
+        images=old.image_count,
         before=was.value,
         before_ci95=was.interval,
         after=now.value,
         after_ci95=now.interval,
         change=change.value,
         ci95=change.interval,
+        joint_ci95=(_difference(old.among(among), new) if among > 1 else change).interval,
     )
 
 
-def _require_pairable(first: Report, second: Report, runs: str) -> None:
-    old, new = first.provenance, second.provenance
-    for name in ("seed", "trials", "restrict_classes", "precision_target"):
+def changes_by_class(old: Outcomes, new: Outcomes) -> dict[int, Change]:
+    parts = list(zip(old.split_by(old.classes), new.split_by(old.classes), strict=True))
+    return {label: change_between(before, after, among=len(parts)) for (label, before), (_, after) in parts}
+
+
+def _hits(outcomes: Outcomes) -> Hits:
+    return outcomes.flipped if outcomes.labels is None else outcomes.right
+
+
+def _difference(old: Outcomes, new: Outcomes) -> Estimate:
+    return difference(_hits(new), _hits(old), old.design)
+
+
+def _paired(old: Outcomes, new: Outcomes) -> tuple[Outcomes, Outcomes] | None:
+    """The rows for the same image and trial. Where either run may have stopped early, the intervals allow for it."""
+    old_keys, new_keys = ((each.trials << 32) + each.images for each in (old, new))
+    _, in_old, in_new = np.intersect1d(old_keys, new_keys, assume_unique=True, return_indices=True)
+    tail = min(old.tail, new.tail)
+    return (replace(old.take(in_old), tail=tail), replace(new.take(in_new), tail=tail)) if len(in_old) else None
+
+
+def _worst_against_worst(levels: dict[str, tuple[Outcomes, Outcomes]], changes: dict[str, Change]) -> Change:
+    """Each model at its own worst strength, as an audit and the gate show it.
+
+    The new worst is no better than the new model anywhere, and the old worst no better than the old anywhere.
+    That bounds their difference by paired ones, whichever strengths are truly the worst.
+    """
+    worse = 1 if next(iter(levels.values()))[0].labels is None else -1
+    old_worst = max(changes, key=lambda label: worse * changes[label].before)
+    new_worst = max(changes, key=lambda label: worse * changes[label].after)
+    was, now = changes[old_worst], changes[new_worst]
+
+    def bounds(pairs: list[tuple[str, str]]) -> list[float]:
+        joined = filter(None, (_paired(levels[old][0], levels[new][1]) for old, new in pairs))
+        return [bound for old, new in joined for bound in _difference(old.among(len(levels)), new).interval]
+
+    from_old_worst = bounds([(old_worst, label) for label in levels])
+    to_new_worst = bounds([(label, new_worst) for label in levels])
+    change = now.after - was.before
+    lows, highs = (to_new_worst, from_old_worst) if worse > 0 else (from_old_worst, to_new_worst)
+    interval = min(change, *lows), max(change, *highs)
+    before = {"before": was.before, "before_ci95": was.before_ci95, "images": min(was.images, now.images)}
+    return now.model_copy(update=before | {"change": change, "ci95": interval, "joint_ci95": interval})
+
+
+def _joined_runs(before: PathLike, after: PathLike) -> tuple[_Run, _Run]:
+    reports = load_report(before), load_report(after)
+    old, new = (report.provenance for report in reports)
+    for name in ("seed", "trials", "restrict_classes"):
         if (one := getattr(old.settings, name)) != (other := getattr(new.settings, name)):
             option = f"--{name.replace('_', '-')}"
-            raise InputError(f"{runs} differ in {option} ({one} and {other}). Audit both with the same one.")
-    if old.data.fingerprint != new.data.fingerprint:
+            raise InputError(f"{before} and {after} differ in {option} ({one} and {other}). Audit both with the same.")
+    readers = open_rows(before, reports[0]), open_rows(after, reports[1])
+    hashed = old.data.hashed_ids or new.data.hashed_ids
+    ids = [
+        list(map(hashed_id, rows.image_ids)) if hashed and not each.data.hashed_ids else rows.image_ids
+        for rows, each in zip(readers, (old, new), strict=True)
+    ]
+    _, *places = np.intersect1d(ids[0], ids[1], assume_unique=True, return_indices=True)
+    digests = [rows.clean["digest"].take(at) for rows, at in zip(readers, places, strict=True)]
+    # An id alone could name two different images, such as row 0 of two data sets.
+    same_files = not digests[0].null_count and digests[0].equals(digests[1])
+    if not len(places[0]) or not (same_files or old.data.fingerprint == new.data.fingerprint):
         raise InputError(
-            f"{runs} were measured on different images or labels ({first.images:,} from {old.data.source} and "
-            f"{second.images:,} from {new.data.source}). Audit both on the same data, split and --limit."
+            f"{before} and {after} were measured on different images or labels ({reports[0].images:,} from "
+            f"{old.data.source} and {reports[1].images:,} from {new.data.source}). Audit both on the same data."
         )
+    runs = []
+    for report, rows, at in zip(reports, readers, places, strict=True):
+        shared = np.full(len(rows.image_ids), -1)
+        shared[at] = np.arange(len(at))
+        runs.append(_Run(report, rows, shared))
+    return runs[0], runs[1]
 
 
 def _paired_attacks(first: Report, second: Report, runs: str) -> Iterator[tuple[str, str]]:
@@ -96,8 +188,18 @@ def _paired_attacks(first: Report, second: Report, runs: str) -> Iterator[tuple[
         raise InputError(f"{runs} have no attack in common. Audit both with the same attacks.")
     for name in dict.fromkeys(names):
         old, new = named(first, name), named(second, name)
-        pairs = [(a, b) for a in old for b in new if old[a].settings == new[b].settings]
+        closest = {key: max(new, key=lambda other, key=key: _likeness(old[key], new[other])) for key in old}  # type: ignore[misc]
+        pairs = [(key, other) for key, other in closest.items() if _likeness(old[key], new[other])]
         if not pairs:
             one, other = (next(iter(results.values())).settings for results in (old, new))
             raise InputError(f"{runs} ran {name} with different settings ({one} and {other}). Use the same.")
         yield from pairs
+
+
+def _likeness(one: AttackResult, other: AttackResult) -> float:
+    """1 for the same settings, less for sweeps that share only some strengths, and 0 for anything else."""
+    differing = {name for name in one.settings if one.settings[name] != other.settings.get(name)} - {"images"}
+    if not (one.sweep and other.sweep):
+        return float(not differing)
+    mine, theirs = ({level.label for level in sweep.levels} for sweep in (one.sweep, other.sweep))
+    return len(mine & theirs) / len(mine | theirs) if differing <= one.sweep.worst_level.position.keys() else 0.0

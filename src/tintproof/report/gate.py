@@ -1,21 +1,24 @@
 """Passing or failing a run, from its intervals and never from a bare estimate."""
 
-import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal, Self
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from tintproof.errors import InputError
+from tintproof.report.changes import Change
 from tintproof.report.comparison import compare
 from tintproof.report.limits import Limit, LimitChoice, Share, read_share
-from tintproof.report.record import Finding, Interval, Report, Scores
-from tintproof.report.run_folder import load_report
+from tintproof.report.record import Finding, Interval, Measured, Report, Scores
+from tintproof.report.run_folder import load_report, require_own_rows
+from tintproof.report.statistics import images_needed
+from tintproof.report.tolerance import class_limit, tone_of_class
 from tintproof.runtime.files import PathLike
 
 Outcome = Literal["passed", "undecided", "failed"]
 
 DEFAULT_REGRESSION = 0.02
 _SEVERITY: tuple[Outcome, ...] = ("passed", "undecided", "failed")
+_INTERVALS = {"drop": "drop_ci95", "accuracy": "ci95", "flip_rate": "flip_rate_ci95"}
 
 
 @dataclass(frozen=True)
@@ -31,22 +34,13 @@ class Check:
     @property
     def outcome(self) -> Outcome:
         low, high = self.ci95
-        within, beyond = (
-            (high <= self.limit, low > self.limit) if self.ceiling else (low >= self.limit, high < self.limit)
-        )
-        return "passed" if within else "failed" if beyond else "undecided"
+        if self.ceiling:
+            return "passed" if high <= self.limit else "failed" if low > self.limit else "undecided"
+        return "passed" if low >= self.limit else "failed" if high < self.limit else "undecided"
 
     @property
     def images_needed(self) -> int | None:
-        """About how many images would decide, if the estimate held. None if it sits on the limit."""
-        distance = abs(self.limit - self.value)
-        if distance < 1e-4:
-            return None
-        reach = abs(self.ci95[self.limit > self.value] - self.value)
-        # An interval shrinks with the root of the count, or with the count itself while nothing has gone wrong.
-        needed = self.images * (reach / distance) ** (1 if self.value in (0, 1) else 2)
-        step = 10 ** max(1, len(str(int(needed))) - 2)
-        return int(math.ceil(needed * 1.1 / step) * step)
+        return images_needed(self.images, self.value, self.ci95, self.limit)
 
     @property
     def badness(self) -> tuple[int, float]:
@@ -55,118 +49,81 @@ class Check:
 
 @dataclass(frozen=True)
 class Decision:
-    """True if every check passed. A serious finding fails the gate, since the run's figures then mean little."""
+    """True if every check passed. A serious finding fails the gate, and missing evidence keeps it from passing."""
 
     model: str
     checks: list[Check]
     findings: list[Finding]
+    images: int  # In the data, of which a check may have used fewer.
 
     @property
     def outcome(self) -> Outcome:
         if any(finding.serious for finding in self.findings):
             return "failed"
-        return max((check.outcome for check in self.checks), key=_SEVERITY.index)
+        outcomes = [check.outcome for check in self.checks]
+        if any(finding.prevents_passing for finding in self.findings):
+            outcomes.append("undecided")
+        return max(outcomes, key=_SEVERITY.index)
 
     def __bool__(self) -> bool:
         return self.outcome == "passed"
 
 
 @dataclass(frozen=True)
-class Gate:
-    max_drop: Limit
-    min_accuracy: Limit
-    max_flip_rate: Limit
-    baseline: PathLike | None
-    max_regression: float
+class Limits:
+    """What a run is held to. Given to an audit, they make it go on until they can be decided.
 
-    @classmethod
-    def read(
-        cls,
-        max_drop: LimitChoice,
-        min_accuracy: LimitChoice,
-        max_flip_rate: LimitChoice,
-        baseline: PathLike | None,
-        max_regression: Share | None,
-    ) -> Self:
-        if max_regression is not None and baseline is None:
-            raise InputError("--max-regression needs a run to regress from. Pass --baseline RUN.")
-        if baseline is not None:
-            load_report(baseline)
-        return cls(
-            Limit.read("--max-drop", max_drop, ceiling=True),
-            Limit.read("--min-accuracy", min_accuracy, ceiling=False),
-            Limit.read("--max-flip-rate", max_flip_rate, ceiling=True),
-            baseline,
-            DEFAULT_REGRESSION if max_regression is None else read_share("--max-regression", max_regression, True),
-        )
+    Each is one share for all attacks, such as `0.05` or `"5%"`, or a mapping to shares from an attack's key or name,
+    or from `camera`, `pipeline`, `plausible` (both), `extreme` or `search`.
+    """
+
+    max_drop: LimitChoice = None
+    min_accuracy: LimitChoice = None
+    max_flip_rate: LimitChoice = None
+
+    def __post_init__(self) -> None:
+        self.by_measure()
 
     def __bool__(self) -> bool:
-        return self.baseline is not None or any(
-            each.shares for each in (self.max_drop, self.min_accuracy, self.max_flip_rate)
-        )
+        return any(limit.shares for limit in self.by_measure().values())
 
-    def require_applicable(self, attacks: Iterable[tuple[str, str, str]], labeled: bool) -> None:
-        """`attacks` are (key, name, kind). An audit asks before it starts."""
-        scopes = [scope for attack in attacks for scope in attack]
-        for limit in (self.max_drop, self.min_accuracy, self.max_flip_rate):
-            limit.require_known([*scopes, "clean"] if limit is self.min_accuracy else scopes)
-            if limit.shares and not labeled and limit is not self.max_flip_rate:
+    def by_measure(self) -> dict[str, Limit]:
+        return {
+            "drop": Limit.read("--max-drop", self.max_drop, ceiling=True),
+            "accuracy": Limit.read("--min-accuracy", self.min_accuracy, ceiling=False),
+            "flip_rate": Limit.read("--max-flip-rate", self.max_flip_rate, ceiling=True),
+        }
+
+    def apply_to(self, *names: str) -> bool:
+        return any(limit.for_attack(*names) is not None for limit in self.by_measure().values())
+
+    def require_applicable(self, attacks: Iterable[tuple[str, ...]], labeled: bool) -> None:
+        """`attacks` are all that each can be called. An audit asks before it starts."""
+        names = [name for attack in attacks for name in attack]
+        for measure, limit in self.by_measure().items():
+            limit.require_known([*names, "clean"] if measure == "accuracy" else names)
+            if limit.shares and not labeled and measure != "flip_rate":
                 raise InputError(f"{limit.option} needs labeled images. Use --max-flip-rate instead.")
 
-    def decide(self, run: PathLike | Report) -> Decision:
-        if not self:
-            raise InputError("The gate has no limit. Pass --max-drop, --min-accuracy, --max-flip-rate or --baseline.")
-        report = run if isinstance(run, Report) else load_report(run)
-        self.require_applicable(((key, each.name, each.kind) for key, each in report.attacks.items()), report.labeled)
-        checks = [*self._against_limits(report), *self._against_baseline(run)]
-        return Decision(report.provenance.model.name, checks, report.findings)
+    def on_part(self, key: str, result: Measured, part: Scores) -> Iterator[Check]:
+        """The checks on one of an attack's strengths, or on its summary."""
+        for measure, limit in self.by_measure().items():
+            if (share := limit.for_attack(key, result.name, result.scope, result.kind)) is not None:
+                value, interval = getattr(part, measure), getattr(part, _INTERVALS[measure])
+                yield Check(key, measure, part.images, value, interval, share, ceiling=measure != "accuracy")
 
-    def _against_limits(self, report: Report) -> Iterator[Check]:
-        clean = report.clean
-        if "clean" in self.min_accuracy.shares and clean.accuracy is not None and clean.ci95:
-            yield Check(
-                "clean", "accuracy", clean.images, clean.accuracy, clean.ci95, self.min_accuracy.shares["clean"], False
-            )
-        measures = (
-            (self.max_drop, "drop", "drop_ci95", True),
-            (self.min_accuracy, "accuracy", "ci95", False),
-            (self.max_flip_rate, "flip_rate", "flip_rate_ci95", True),
-        )
-        for key, result in report.attacks.items():
-            parts: dict[str, Scores] = {key: result}
-            if result.sweep:
-                parts = {f"{key} at {level.label}": level for level in result.sweep.levels}
-            for limit, measure, interval, ceiling in measures:
-                if (share := limit.for_attack(key, result.name, result.kind)) is not None:
-                    yield _worst(
-                        Check(
-                            subject,
-                            measure,
-                            part.images,
-                            getattr(part, measure),
-                            getattr(part, interval),
-                            share,
-                            ceiling,
-                        )
-                        for subject, part in parts.items()
-                    )
-
-    def _against_baseline(self, run: PathLike | Report) -> Iterator[Check]:
-        if self.baseline is None:
-            return
-        if isinstance(run, Report):
-            raise InputError("A baseline is compared row by row. Pass the run's folder, not its Report.")
-        comparison = compare(self.baseline, run)
-        if missing := [key for key in comparison.unpaired if key in load_report(self.baseline).attacks]:
-            raise InputError(f"The baseline has {', '.join(missing)}, and {run} does not. Audit with the same attacks.")
-        measure, ceiling = f"change in {comparison.measure}", comparison.measure == "flip_rate"
-        limit = self.max_regression if ceiling else -self.max_regression
-        for key, overall in (({"clean": comparison.clean} if comparison.clean else {}) | comparison.attacks).items():
-            parts = {f"{key} at {label}": level for label, level in comparison.levels.get(key, {}).items()}
-            yield _worst(
-                Check(subject, measure, part.images, part.change, part.ci95, limit, ceiling)
-                for subject, part in (parts or {key: overall}).items()
-            )
+    def on_attack(self, key: str, result: Measured) -> Iterator[Check]:
+        """A sweep fails if its worst strength surely does, and passes if every strength surely does."""
+        subject = f"{key} at {result.sweep.worst_level.label}" if result.sweep else key
+        by_part = [list(self.on_part(key, result, part)) for part in result.parts]
+        for check, *parts in zip(self.on_part(key, result, result), *by_part, strict=True):
+            (low, high), bounds = check.ci95, [bound for part in parts for bound in part.ci95]
+            interval = (low, max(high, *bounds)) if check.ceiling else (min(low, *bounds), high)
+            fewest = min((part.images for part in parts if part.outcome != "passed"), default=check.images)
+            check = replace(check, subject=subject, ci95=interval)
+            yield replace(check, images=fewest) if check.outcome == "undecided" else check
+            if check.outcome != "failed":
+                yield from _on_weakest_class(key, result, check)
 
 
 def gate(
@@ -178,13 +135,71 @@ def gate(
     baseline: PathLike | None = None,
     max_regression: Share | None = None,
 ) -> Decision:
-    """Hold a finished run to limits. The result is true only if every interval is wholly within its limit.
+    """Hold a finished run to `Limits`. The result is true only if every interval is wholly within its limit.
 
-    Each limit is one share for all attacks, such as `0.05` or `"5%"`, or a mapping from an attack's key, name or
-    kind to its share. With `baseline`, nothing may be worse than in that run by more than `max_regression`.
+    With `baseline`, nothing may be worse than in that run by more than `max_regression`.
     """
-    return Gate.read(max_drop, min_accuracy, max_flip_rate, baseline, max_regression).decide(run)
+    limits, regression = Limits(max_drop, min_accuracy, max_flip_rate), allowed_regression(baseline, max_regression)
+    if not limits and baseline is None:
+        raise InputError("The gate has no limit. Pass --max-drop, --min-accuracy, --max-flip-rate or --baseline.")
+    report = run if isinstance(run, Report) else load_report(run)
+    if not isinstance(run, Report):
+        require_own_rows(run, report)
+    names = ((key, each.name, each.scope, each.kind) for key, each in report.attacks.items())
+    limits.require_applicable(names, report.labeled)
+
+    checks = list(_on_clean(report, limits))
+    checks += [check for key, result in report.attacks.items() for check in limits.on_attack(key, result)]
+    if baseline is not None:
+        checks += _against_baseline(run, baseline, regression)
+    available = report.provenance.data.available or report.images
+    return Decision(report.provenance.model.name, checks, [*report.findings, *_missing_shifts(report)], available)
 
 
-def _worst(checks: Iterable[Check]) -> Check:
-    return max(checks, key=lambda check: check.badness)
+def allowed_regression(baseline: PathLike | None, given: Share | None) -> float:
+    if baseline is not None:
+        load_report(baseline)
+    elif given is not None:
+        raise InputError("--max-regression needs a run to regress from. Pass --baseline RUN.")
+    return DEFAULT_REGRESSION if given is None else read_share("--max-regression", given, ceiling=True)
+
+
+def _on_clean(report: Report, limits: Limits) -> Iterator[Check]:
+    clean, least = report.clean, limits.by_measure()["accuracy"].shares.get("clean")
+    if least is not None and clean.accuracy is not None and clean.ci95:
+        yield Check("clean", "accuracy", clean.images, clean.accuracy, clean.ci95, least, ceiling=False)
+
+
+def _on_weakest_class(key: str, result: Measured, overall: Check) -> Iterator[Check]:
+    weak = result.weakest_class
+    if weak and overall.ceiling and tone_of_class(weak, overall.limit) != "good":
+        subject = f"{key}{f' at {weak.strength}' if weak.strength else ''}, class {weak.name}"
+        yield Check(subject, overall.measure, weak.images, *weak.harm, class_limit(overall.limit), ceiling=True)
+
+
+def _missing_shifts(report: Report) -> Iterator[Finding]:
+    if all(result.scope == "control" for result in report.attacks.values()):
+        message, remedy = "This run has no color shift in it.", "Audit with --suite camera."
+        yield Finding(code="no-color-shift", serious=False, message=message, remedy=remedy)
+
+
+def _against_baseline(run: PathLike | Report, baseline: PathLike, allowed: float) -> Iterator[Check]:
+    if isinstance(run, Report):
+        raise InputError("A baseline is compared row by row. Pass the run's folder, not its Report.")
+    comparison = compare(baseline, run)
+    if missing := [key for key in comparison.unpaired if key in load_report(baseline).attacks]:
+        raise InputError(f"The baseline has {', '.join(missing)}, and {run} does not. Audit with the same attacks.")
+    measure, ceiling = f"change in {comparison.measure}", comparison.measure == "flip_rate"
+
+    def check(subject: str, change: Change) -> Check:
+        # To fail, it must stand out among all of the strengths that were looked at.
+        interval = (change.joint_ci95[0], change.ci95[1]) if ceiling else (change.ci95[0], change.joint_ci95[1])
+        return Check(
+            subject, measure, change.images, change.change, interval, allowed if ceiling else -allowed, ceiling
+        )
+
+    if comparison.clean:
+        yield check("clean", comparison.clean)
+    for key in comparison.attacks:
+        checks = [check(subject, change) for subject, change in comparison.conditions_of(key).items()]
+        yield max(checks, key=lambda each: each.badness)

@@ -4,6 +4,7 @@ import re
 
 from tintproof.report.figures import count, points, span
 from tintproof.report.gate import Check, Decision
+from tintproof.runtime.files import public_name
 
 HEADERS = ("Attack", "Measure", "Value", "95% interval", "Limit", "Images", "Result")
 
@@ -15,17 +16,23 @@ def headline(decision: Decision) -> str:
         failed = sum(check.outcome == "failed" for check in decision.checks)
         why = f"{failed} of {count(len(decision.checks), 'check')}" if failed else "because the run is not valid"
         return f"The gate failed {why}."
-    needs = [check.images_needed for check in decision.checks if check.outcome == "undecided"]
+    if gaps := [finding for finding in decision.findings if finding.prevents_passing]:
+        return f"The gate cannot pass without evidence. {gaps[0].remedy}"
+    undecided = [check for check in decision.checks if check.outcome == "undecided"]
+    needs = [check.images_needed for check in undecided]
     if None in needs:
         return "The gate cannot decide: a result sits on its limit, so more images may not help. Move the limit."
+    needed = f"The gate cannot decide. About {max(filter(None, needs)):,} images would"
+    if all(check.images >= decision.images for check in undecided):
+        return f"{needed}, and the data has {decision.images:,}."
     return (
-        f"The gate cannot decide. About {max(filter(None, needs)):,} images would. "
-        "An attack that runs on a sample takes more as in 'exposure:images=5000'."
+        f"{needed}, and the run used only part of the data. Give audit these same limits and it goes on until they "
+        "are decided. An attack named with --attack takes more as in 'exposure:images=5000'."
     )
 
 
 def cells(check: Check) -> tuple[str, ...]:
-    limit = f"{'≤' if check.ceiling else '≥'} {points(check.limit)}"
+    limit = f"{'<=' if check.ceiling else '>='} {points(check.limit)}"
     measure = check.measure.replace("_", " ")
     return check.subject, measure, points(check.value), span(check.ci95), limit, f"{check.images:,}", check.outcome
 
@@ -34,7 +41,7 @@ def markdown(decision: Decision) -> str:
     table = [HEADERS, ["---"] * len(HEADERS), *(map(_escaped, cells(check)) for check in decision.checks)]
     findings = [f"- **{_escaped(finding.message)}** {_escaped(finding.remedy)}" for finding in decision.findings]
     blocks = [
-        f"### tintproof: {_escaped(decision.model)}",
+        f"### tintproof: {_escaped(public_name(decision.model))}",
         f"**{headline(decision)}** Figures are in percent or points.",
         "\n".join(findings),
         "\n".join(f"| {' | '.join(row)} |" for row in table),

@@ -31,7 +31,7 @@ def read_share(option: str, given: Share, ceiling: bool = False) -> float:
 
 @dataclass(frozen=True)
 class Limit:
-    """One option's limits, each for all attacks, for a kind, or for an attack by name or key."""
+    """One option's limits, each for all attacks, for a scope or kind, or for an attack by name or key."""
 
     option: str
     shares: Mapping[str, float] = field(default_factory=dict)
@@ -52,6 +52,6 @@ class Limit:
                 f"{self.option} names {some(unknown)}, but this run has {some(dict.fromkeys(scopes), 12)}."
             )
 
-    def for_attack(self, key: str, name: str, kind: str) -> float | None:
-        """The most specific limit that applies."""
-        return next((self.shares[scope] for scope in (key, name, kind, _EVERY_ATTACK) if scope in self.shares), None)
+    def for_attack(self, *names: str) -> float | None:
+        """The limit under the first of these names that has one, from the most specific to the least."""
+        return next((self.shares[scope] for scope in (*names, _EVERY_ATTACK) if scope in self.shares), None)

@@ -4,10 +4,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tintproof.errors import typed
 from tintproof.report import figures
-from tintproof.report.changes import Comparison, verdict_on_change
+from tintproof.report.changes import Comparison, summary_of_change
 from tintproof.report.charts import Axis, Curve, histogram_lines, level_of, search_curve, sweep_curve
 from tintproof.report.record import AttackResult, ClassScores, Report
-from tintproof.report.verdict import GROUP_TITLES, grouped, tone_of, verdict_on
+from tintproof.report.tolerance import tone_of
+from tintproof.report.verdict import SCOPE_TITLES, by_scope
 
 _MOST_OPENED = 4
 _MOST_CLASSES = 10
@@ -31,7 +32,7 @@ def render(template: str, **values: object) -> str:
 
 
 def report_page(report: Report) -> str:
-    groups, results = grouped(report), report.attacks.items()
+    groups, results = by_scope(report), report.attacks.items()
     closeups = {key: _hardest_hit(result) for group in groups.values() for key, result in _worst_first(group)}
     sweeps = [sweep_curve(key, result, result.sweep) for key, result in results if result.sweep]
     searches = [search_curve(key, result) for key, result in results if result.search and result.search.budget > 2]
@@ -39,8 +40,8 @@ def report_page(report: Report) -> str:
     return render(
         "report.html",
         report=report,
-        verdict=verdict_on(report),
-        groups={GROUP_TITLES[name]: group for name, group in groups.items()},
+        verdict=report.verdict,
+        groups={SCOPE_TITLES[name]: group for name, group in groups.items()},
         axis=Axis.around(intervals),
         sweeps=sweeps,
         sweep_axis=_shared_axis(sweeps),
@@ -55,12 +56,15 @@ def report_page(report: Report) -> str:
 def comparison_page(comparison: Comparison, note: str = "") -> str:
     changes = [*filter(None, [comparison.clean]), *comparison.attacks.values()]
     classes = list(comparison.costliest_classes.items())[:_MOST_COMPARED_CLASSES]
+    worse = comparison.conditions_that("bad")
     return render(
         "comparison.html",
         comparison=comparison,
         note=note,
-        verdict=verdict_on_change(comparison),
+        verdict=summary_of_change(comparison),
         axis=Axis.around((change.ci95 for change in changes), 0),
+        worse=worse,
+        worse_axis=Axis.around((change.ci95 for change in worse.values()), 0),
         classes=classes,
         class_axis=Axis.around((change.ci95 for _, change in classes), 0),
     )

@@ -1,14 +1,25 @@
 """What report.json holds. Rates are fractions, and whatever needs labels is null without them."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 SCHEMA_VERSION = 1
 
 Interval = tuple[float, float]
 Kind = Literal["plausible", "extreme", "search"]
+Scope = Literal["camera", "pipeline", "stress", "search", "control"]
+
+# Reports from before there were scopes have only a name and a kind.
+_SCOPES: dict[str, Scope] = {
+    **dict.fromkeys(("grayscale", "bgr", "channel-order", "video-range"), "pipeline"),
+    "identity": "control",
+    "plausible": "camera",
+    "extreme": "stress",
+    "search": "search",
+}
 
 
 class Record(BaseModel):
@@ -26,6 +37,7 @@ class ClassAccuracy(Accuracy):
 
 
 class CleanResult(Accuracy):
+    independent: int | None = None  # The images, with copies and each group counted once.
     per_class: list[ClassAccuracy] = Field(repr=False)
 
 
@@ -51,6 +63,20 @@ class ClassScores(Scores):
     """Without labels, an image's class is its clean prediction."""
 
     name: str
+
+
+class WeakClass(ClassScores):
+    """The class that an attack most surely harms. Its intervals allow for every class and strength looked at."""
+
+    strength: str | None
+
+
+class Confusion(Record):
+    """The commonest way in which right answers went wrong."""
+
+    before: str
+    after: str
+    times: int
 
 
 class Spread(Record):
@@ -104,6 +130,7 @@ class Histogram(Record):
 class LevelScores(Scores):
     label: str
     position: dict[str, Any]
+    tail: float = 0.025  # Less where the audit could stop early, so that the intervals hold wherever it did.
 
 
 class Break(Record):
@@ -135,25 +162,47 @@ class SearchResult(Record):
     curve: list[QueryScores]
 
 
-class AttackResult(Scores):
-    """A sweep's trials are its levels, and its other figures are those of its worst level."""
+class Measured(Scores):
+    """A sweep's own figures are those of its worst level, with intervals for the true worst."""
 
     name: str
-    description: str
     kind: Kind
+    scope: Scope
+    tail: float = 0.025
+    sweep: SweepResult | None = Field(None, repr=False)
+    weakest_class: WeakClass | None = Field(None, repr=False)
+
+    @property
+    def parts(self) -> Sequence[Scores]:
+        """Each strength or, without any, the attack itself."""
+        return self.sweep.levels if self.sweep else [self]
+
+
+class AttackResult(Measured):
+    """A sweep's trials are its levels."""
+
+    description: str
     about_color: bool
     settings: dict[str, Any]
     randomness: Literal["none", "per-image", "shared"]
     trials: list[float] | None = Field(repr=False)
     trial_flip_rates: list[float] = Field(repr=False)
     spread: Spread | None = None
-    sweep: SweepResult | None = Field(None, repr=False)
     search: SearchResult | None = Field(None, repr=False)
     per_class: list[ClassScores] = Field(repr=False)
     flips_to: list[Destination] = Field(repr=False)
+    confusion: Confusion | None = Field(None, repr=False)
     histogram_before: Histogram = Field(repr=False)
     histogram_after: Histogram = Field(repr=False)
     examples: list[Example] = Field(repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_scope(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or "scope" in stored:
+            return stored
+        scope = _SCOPES.get(str(stored.get("name"))) or _SCOPES.get(str(stored.get("kind")))
+        return stored | {"scope": scope if stored.get("about_color") else "control"}
 
 
 class Finding(Record):
@@ -164,6 +213,11 @@ class Finding(Record):
     message: str
     remedy: str
 
+    @property
+    def prevents_passing(self) -> bool:
+        """Whether a run with it could show a model to break, but not to hold."""
+        return self.code in ("mostly-gray", "one-class", "no-color-shift")
+
 
 class ModelInfo(Record):
     name: str
@@ -171,12 +225,16 @@ class ModelInfo(Record):
     preprocessing: dict[str, Any]
     preprocessing_text: str
     shield: bool
+    hardened: bool = False
     classes: list[str] = Field(repr=False)
 
 
 class DataInfo(Record):
     source: str
+    form: str | None = None
     split: str | None
+    available: int | None = None  # Images in the split, before any limit.
+    hashed_ids: bool = False
     fingerprint: str
     passed_over: dict[str, int]
     # The images that --skip-unreadable left out, and what ails each.
@@ -206,20 +264,50 @@ class EngineInfo(Record):
     overruled: int = 0
 
 
+class Invocation(Record):
+    """How the audit was called, in the command line's words. `inputs` is empty for what only Python can pass."""
+
+    inputs: list[str] = []  # MODEL, DATA and the options that read them.
+    selection: list[str] = []
+    run: str | None = None
+
+
 class Provenance(Record):
     model: ModelInfo
     data: DataInfo
     settings: Settings
     engine: EngineInfo = EngineInfo()
+    invocation: Invocation = Invocation()
+    rows_sha256: str | None = None
     versions: dict[str, str]
     created: datetime
     seconds: float
 
 
-class Report(Record):
-    """The result of an audit. The terminal table, the page and the gate are views of it."""
+class Verdict(Record):
+    """Whether the model withstands what light and cameras do, in words, and the one thing to do next."""
+
+    outcome: Literal["holds", "breaks", "undecided", "invalid"]
+    headline: str
+    details: list[str]
+    advice: str
+    command: str | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def next_step(self) -> str:
+        return f"{self.advice} {self.command}" if self.command else self.advice
+
+    @property
+    def tone(self) -> Literal["good", "unclear", "bad"]:
+        return "good" if self.outcome == "holds" else "bad" if self.outcome == "breaks" else "unclear"
+
+
+class Figures(Record):
+    """All that an audit measured."""
 
     schema_version: Literal[1] = 1
+    task: str = Field("classification", pattern="^classification$")
     images: int
     findings: list[Finding]
     clean: CleanResult
@@ -229,3 +317,9 @@ class Report(Record):
     @property
     def labeled(self) -> bool:
         return self.clean.accuracy is not None
+
+
+class Report(Figures):
+    """The result of an audit. The terminal table, the page and the gate are views of it."""
+
+    verdict: Verdict

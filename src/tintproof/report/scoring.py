@@ -1,90 +1,106 @@
-"""From rows to the figures in a report. Each `score_` function returns measured fields of an `AttackResult`."""
+"""From an audit's rows to its report. It is a pure function, and every view of a run reads what it returns."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from tintproof.report.findings import findings_in
+from tintproof.report.measures import accuracy, conditions, measure, scores
 from tintproof.report.record import (
+    AttackResult,
     Break,
     ClassAccuracy,
     ClassScores,
     CleanResult,
+    Confusion,
     Destination,
-    LevelScores,
+    Figures,
+    Provenance,
     QueryScores,
+    Report,
     SearchResult,
     Spread,
-    SweepResult,
 )
-from tintproof.report.rows import Outcomes, title_of
-from tintproof.report.statistics import Indices, difference, rate, relative_drop
+from tintproof.report.rows import Outcomes, RowReader, title_of
+from tintproof.report.spec import Observations, ScoringSpec
+from tintproof.report.statistics import rate
+from tintproof.report.verdict import with_verdict
 
 _MOST_DESTINATIONS = 5
 
 
-def score_clean(outcomes: Outcomes, titles: Sequence[str]) -> CleanResult:
-    classes = outcomes.split_by(outcomes.classes)
-    per_class = [ClassAccuracy(name=title_of(label, titles), **_accuracy(part)) for label, part in classes]
-    return CleanResult(**_accuracy(outcomes), per_class=per_class)
-
-
-def score_trials(outcomes: Outcomes, titles: Sequence[str]) -> dict[str, Any]:
-    fields = _headline(outcomes, titles) | _per_trial(outcomes)
-    return fields | {"spread": _spread(fields["trials"] or fields["trial_flip_rates"], outcomes)}
-
-
-def score_sweep(
-    outcomes: Outcomes,
-    titles: Sequence[str],
-    levels: Sequence[tuple[str, dict[str, Any]]],
-    neutral: Mapping[str, float],
-    image_ids: Callable[[Indices], list[str]],
-) -> dict[str, Any]:
-    """A sweep's trials are its levels, and its headline figures are those of the worst."""
-    parts = [part for _, part in outcomes.split_by(outcomes.trials)]
-    scored = [
-        LevelScores(label=label, position=position, **_scores(part))
-        for (label, position), part in zip(levels, parts, strict=True)
-    ]
-    worst = max(range(len(scored)), key=lambda level: scored[level].harm[0])
-
-    # NaN sorts last, so each image's first row is its mildest break, if it has one.
-    order = np.lexsort((outcomes.distances, outcomes.images))
-    mildest = outcomes.take(order[np.unique(outcomes.images[order], return_index=True)[1]])
-    mildest = mildest.take(np.argsort(mildest.distances, kind="stable")[: np.isfinite(mildest.distances).sum()])
-    breaks = [
-        Break(image_id=image_id, level=level, delta_e=round(distance, 3))
-        for image_id, level, distance in zip(
-            image_ids(mildest.images), mildest.trials.tolist(), mildest.distances.tolist(), strict=True
+def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance: Provenance) -> Report:
+    clean = _clean_result(rows.outcomes(), spec.classes)
+    attacks = {key: _attack_result(key, spec, rows, observed) for key in spec.attacks}
+    findings = [*observed.findings, *findings_in(spec, rows, clean, attacks, observed.gray_images)]
+    return with_verdict(
+        Figures(
+            task=spec.task.name,
+            images=clean.images,
+            findings=findings,
+            clean=clean,
+            attacks=attacks,
+            provenance=provenance,
         )
+    )
+
+
+def _clean_result(outcomes: Outcomes, titles: Sequence[str]) -> CleanResult:
+    classes = outcomes.split_by(outcomes.classes)
+    per_class = [ClassAccuracy(name=title_of(label, titles), **accuracy(part)) for label, part in classes]
+    return CleanResult(**accuracy(outcomes), independent=outcomes.design.images.count, per_class=per_class)
+
+
+def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Observations) -> AttackResult:
+    attack, titles = spec.attacks[key], spec.classes
+    outcomes = rows.outcomes(key, attack.randomness == "shared")
+    measured = measure(attack, outcomes, titles)
+    worst = measured.sweep.worst if measured.sweep else 0
+    shown = conditions(attack, outcomes)[worst]
+    trials = [part for _, part in outcomes.split_by(outcomes.trials)]
+    accuracies = None if outcomes.labels is None else [float(trial.right.mean()) for trial in trials]
+    flip_rates = [float(trial.flipped.mean()) for trial in trials]
+    classes = shown.split_by(shown.classes)
+    sweep = measured.sweep and measured.sweep.model_copy(update={"smallest_breaks": _smallest_breaks(outcomes, rows)})
+    return AttackResult(
+        **dict(measured) | {"sweep": sweep},
+        description=attack.description,
+        about_color=attack.scope != "control",
+        settings=attack.settings,
+        randomness=attack.randomness,
+        trials=accuracies,
+        trial_flip_rates=flip_rates,
+        spread=None if sweep else _spread(accuracies or flip_rates, outcomes),
+        search=_search_result(outcomes, attack.query_budget) if attack.query_budget else None,
+        per_class=[ClassScores(name=title_of(label, titles), **scores(part)) for label, part in classes],
+        flips_to=_destinations(shown, titles),
+        confusion=_commonest_confusion(shown, titles),
+        histogram_before=observed.histograms_before[key],
+        histogram_after=observed.histograms_after[key][worst],
+        examples=observed.examples[key],
+    )
+
+
+def _smallest_breaks(outcomes: Outcomes, rows: RowReader) -> list[Break]:
+    broken = outcomes.take(np.flatnonzero(np.isfinite(outcomes.distances)))
+    mildest_first = broken.take(np.lexsort((broken.images, broken.distances)))
+    firsts = mildest_first.take(np.sort(np.unique(mildest_first.images, return_index=True)[1]))
+    return [
+        Break(image_id=rows.image_ids[image], level=level, delta_e=round(distance, 3))
+        for image, level, distance in zip(firsts.images, firsts.trials.tolist(), firsts.distances.tolist(), strict=True)
     ]
-    sweep = SweepResult(levels=scored, worst=worst, neutral=dict(neutral), smallest_breaks=breaks)
-    return _headline(parts[worst], titles) | _per_trial(outcomes) | {"sweep": sweep}
 
 
-def score_search(outcomes: Outcomes, titles: Sequence[str], budget: int) -> dict[str, Any]:
+def _search_result(outcomes: Outcomes, budget: int) -> SearchResult:
     round_numbers = (digit * 10**power for power in range(9) for digit in (1, 2, 5))
     curve = []
     for queries in (*(number for number in round_numbers if number < budget), budget):
         so_far = np.where(outcomes.queries <= queries, outcomes.attacked, outcomes.clean)
-        curve.append(QueryScores(queries=queries, **_scores(replace(outcomes, attacked=so_far))))
-    search = SearchResult(budget=budget, mean_queries=float(outcomes.queries.mean()), curve=curve)
-    return _headline(outcomes, titles) | _per_trial(outcomes) | {"search": search}
-
-
-def _headline(outcomes: Outcomes, titles: Sequence[str]) -> dict[str, Any]:
-    classes = outcomes.split_by(outcomes.classes)
-    per_class = [ClassScores(name=title_of(label, titles), **_scores(part)) for label, part in classes]
-    return _scores(outcomes) | {"per_class": per_class, "flips_to": _destinations(outcomes, titles)}
-
-
-def _per_trial(outcomes: Outcomes) -> dict[str, Any]:
-    trials = [part for _, part in outcomes.split_by(outcomes.trials)]
-    accuracies = None if outcomes.labels is None else [float(trial.right.mean()) for trial in trials]
-    return {"trials": accuracies, "trial_flip_rates": [float(trial.flipped.mean()) for trial in trials]}
+        curve.append(QueryScores(queries=queries, **scores(replace(outcomes, attacked=so_far))))
+    return SearchResult(budget=budget, mean_queries=float(outcomes.queries.mean()), curve=curve)
 
 
 def _destinations(outcomes: Outcomes, titles: Sequence[str]) -> list[Destination]:
@@ -99,25 +115,12 @@ def _destinations(outcomes: Outcomes, titles: Sequence[str]) -> list[Destination
     return destinations
 
 
-def _accuracy(outcomes: Outcomes) -> dict[str, Any]:
-    design = outcomes.design
-    if outcomes.labels is None:
-        return {"images": design.images.count}
-    accuracy = rate(outcomes.right, design)
-    return {"images": design.images.count, "accuracy": accuracy.value, "ci95": accuracy.interval}
-
-
-def _scores(outcomes: Outcomes) -> dict[str, Any]:
-    design = outcomes.design
-    estimates = {"flip_rate": rate(outcomes.flipped, design)}
-    if outcomes.labels is not None:
-        estimates["drop"] = difference(outcomes.right_when_clean, outcomes.right, design)
-        if relative := relative_drop(outcomes.right_when_clean, outcomes.right, design):
-            estimates["relative_drop"] = relative
-    fields = _accuracy(outcomes)
-    for name, estimate in estimates.items():
-        fields |= {name: estimate.value, f"{name}_ci95": estimate.interval}
-    return fields
+def _commonest_confusion(outcomes: Outcomes, titles: Sequence[str]) -> Confusion | None:
+    broken = outcomes.take(np.flatnonzero(outcomes.right_when_clean & ~outcomes.right))
+    pairs = Counter(zip(broken.clean.tolist(), broken.attacked.tolist(), strict=True))
+    for (before, after), times in pairs.most_common(1):
+        return Confusion(before=title_of(before, titles), after=title_of(after, titles), times=times)
+    return None
 
 
 def _spread(per_trial: list[float], outcomes: Outcomes) -> Spread | None:

@@ -4,6 +4,7 @@ docs/statistics.md gives the method, and benchmarks/interval_coverage.py checks 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +16,10 @@ Hits = NDArray[np.bool_]
 Values = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
-_TAIL = 0.025
+TAIL = 0.025  # The chance that the truth lies beyond each end of an interval.
+
+# A run that may stop early has several chances to be wrong, which share that one. The last look gets most of it.
+_LAST_LOOKS_SHARE = 0.6
 # A few matrices are far worse than the rest, and a sample that lacks them also looks steady. Student's t misses
 # that by a term in 1/n. This is a little more than an exponential distribution needs.
 _SKEW_ALLOWANCE = 7
@@ -32,11 +36,12 @@ class Estimate(NamedTuple):
 
 
 class Design:
-    """Which image each row came from and, where images share draws, which matrix."""
+    """Which independent image each row came from and, where images share draws, which matrix."""
 
-    def __init__(self, images: Indices, matrices: Indices | None = None) -> None:
-        self.images = _Groups.of(images)
+    def __init__(self, images: Indices, matrices: Indices | None = None, tail: float = TAIL) -> None:
+        self.tail, self.images = tail, _Groups.of(images)
         self.matrices = None if matrices is None else _Groups.of(matrices)
+        self._both = None if matrices is None else _Groups.of((matrices << 32) + images)
 
     def image_variance(self, values: Values) -> float:
         """The variance of the mean that comes from sampling images, with each image as one cluster."""
@@ -47,13 +52,13 @@ class Design:
 
         It is how much more two rows agree when they share a matrix than when they share nothing.
         """
-        if self.matrices is None:
+        if self.matrices is None or self._both is None:
             return 0.0
         residuals, rows = values - values.mean(), len(values)
-        own = float(np.square(residuals).sum())
+        own = self._both.squared_sums(residuals)
         by_matrix, by_image = self.matrices.squared_sums(residuals), self.images.squared_sums(residuals)
-        sharing = self.matrices.pairs - rows
-        unrelated = rows**2 - self.matrices.pairs - self.images.pairs + rows
+        sharing = self.matrices.pairs - self._both.pairs
+        unrelated = rows**2 - self.matrices.pairs - self.images.pairs + self._both.pairs
         if not sharing or not unrelated:
             return 0.0
         return max(0.0, (by_matrix - own) / sharing - (own - by_matrix - by_image) / unrelated)
@@ -72,8 +77,8 @@ def rate(hits: Hits, design: Design) -> Estimate:
     share = float(hits.mean())
     size = _effective_size(hits.astype(float), share, design)
     successes, failures = share * size, (1 - share) * size
-    low = betaincinv(successes, failures + 1, _TAIL) if share > 0 else 0.0
-    high = betaincinv(successes + 1, failures, 1 - _TAIL) if share < 1 else 1.0
+    low = betaincinv(successes, failures + 1, design.tail) if share > 0 else 0.0
+    high = betaincinv(successes + 1, failures, 1 - design.tail) if share < 1 else 1.0
     return Estimate(share, float(low), float(high))
 
 
@@ -106,6 +111,25 @@ def relative_drop(clean: Hits, attacked: Hits, design: Design) -> Estimate | Non
     return Estimate(ratio, low, min(1.0, high))
 
 
+def tail_at_look(looks: Sequence[int], images: int) -> float:
+    """The tail for an interval at one of several looks, so that it holds whichever look the data stops it at."""
+    if len(looks) == 1:
+        return TAIL
+    return TAIL * (_LAST_LOOKS_SHARE if images >= looks[-1] else (1 - _LAST_LOOKS_SHARE) / (len(looks) - 1))
+
+
+def images_needed(images: int, value: float, interval: tuple[float, float], limit: float) -> int | None:
+    """About how many images would put the interval on one side of the limit, if the value held. None if it is on it."""
+    distance = abs(limit - value)
+    if distance < 1e-4:
+        return None
+    reach = abs(interval[limit > value] - value)
+    # An interval shrinks with the root of the count, or with the count itself while nothing has gone wrong.
+    needed = images * (reach / distance) ** (1 if value in (0, 1) else 2)
+    step = 10 ** max(1, len(str(int(needed))) - 2)
+    return int(math.ceil(needed * 1.1 / step) * step)
+
+
 def _effective_size(values: Values, share: float, design: Design) -> float:
     """How many independent rows would be as informative as these."""
     images, binomial = design.images.count, share * (1 - share)
@@ -118,7 +142,7 @@ def _effective_size(values: Values, share: float, design: Design) -> float:
         inverse += 1  # One matrix says nothing about how matrices differ.
     elif design.matrices and binomial:
         matrices = design.matrices.count
-        widening = stdtrit(matrices - 1, _TAIL) / ndtri(_TAIL) * (1 + _SKEW_ALLOWANCE / matrices)
+        widening = stdtrit(matrices - 1, design.tail) / ndtri(design.tail) * (1 + _SKEW_ALLOWANCE / matrices)
         inverse += widening**2 * design.matrix_variance(values) / binomial
     return max(1.0, 1 / inverse)
 

@@ -1,4 +1,4 @@
-"""Reports and comparisons for the terminal."""
+"""Reports, comparisons and the gate for a terminal of 80 columns."""
 
 from collections.abc import Iterable
 
@@ -8,58 +8,71 @@ from rich.table import Table
 from rich.text import Text
 
 from tintproof.report import gate_summary
-from tintproof.report.changes import Change, Comparison, verdict_on_change
+from tintproof.report.changes import Change, Comparison, summary_of_change
 from tintproof.report.figures import points
 from tintproof.report.gate import Decision
-from tintproof.report.record import AttackResult, Finding, Interval, Report
-from tintproof.report.verdict import Verdict, grouped, verdict_on
-from tintproof.runtime.text import plain
+from tintproof.report.record import AttackResult, Finding, Interval, Report, Verdict
+from tintproof.report.tolerance import tone_of_attack
+from tintproof.report.verdict import by_scope
+from tintproof.runtime.text import Unwrapped, plain
 
-_TONE_STYLES = {"good": "bold green", "unclear": "bold yellow", "bad": "bold red"}
+_COLORS = {"good": "green", "unclear": "yellow", "bad": "red"}
 _MOST_CLASSES = 10
 
 
 def report_view(report: Report) -> RenderableType:
-    headers = ["Accuracy %", "Drop, points", "Flipped %"] if report.labeled else ["Flipped %"]
-    table = _table("Attack", *headers)
+    """The verdict and the next step come first, and the evidence after them."""
+    table = _table("Attack", *(["Accuracy %", "Drop, points"] if report.labeled else ["Flipped %"]))
     if report.labeled:
-        table.add_row("clean", _cell(report.clean.accuracy, report.clean.ci95), "", "", f"{report.images:,}")
-    for group in grouped(report).values():
-        table.add_section()
+        table.add_row("clean", _cell(report.clean.accuracy, report.clean.ci95), "", f"{report.images:,}")
+    for scope, group in by_scope(report).items():
+        table.add_row(Text(scope.capitalize(), "bold"))
         for key, result in group.items():
-            labeled = [_cell(result.accuracy, result.ci95), _cell(result.drop, result.drop_ci95)]
-            flipped = _cell(result.flip_rate, result.flip_rate_ci95)
-            table.add_row(_attack_name(key, result), *labeled * report.labeled, flipped, f"{result.images:,}")
+            level = [_cell(result.accuracy, result.ci95)] if report.labeled else []
+            harm = _cell(*result.harm, style=_COLORS[tone_of_attack(result)] if scope == "camera" else "")
+            table.add_row(_attack_name(key, result), *level, harm, f"{result.images:,}")
     spreads = [plain(line, "dim") for key, result in report.attacks.items() if (line := _spread(key, result))]
     doubts = _findings(finding for finding in report.findings if not finding.serious)
-    return Group(table, *spreads, *doubts, "", _verdict(verdict_on(report)))
+    return Group(_lead(report.verdict), "", _bullets(report.verdict.details), *doubts, "", table, "", *spreads)
 
 
 def gate_view(decision: Decision) -> RenderableType:
-    table = Table(*gate_summary.HEADERS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for header in gate_summary.HEADERS:
+        table.add_column(header, overflow="fold")
     styles = {"passed": "green", "undecided": "yellow", "failed": "red"}
     for check in decision.checks:
         *figures, outcome = gate_summary.cells(check)
         table.add_row(*map(plain, figures), plain(outcome, styles[outcome]))
     headline = plain(gate_summary.headline(decision), f"bold {styles[decision.outcome]}")
-    return Group(table, *_findings(decision.findings), headline)
+    return Group("", table, "", *_findings(decision.findings), headline)
 
 
 def comparison_view(comparison: Comparison) -> RenderableType:
+    summary = summary_of_change(comparison)
     clean = {"clean": comparison.clean} if comparison.clean else {}
-    tables = [
-        _changes("Accuracy %" if comparison.clean else "Flipped %", [*clean.items(), *comparison.attacks.items()])
-    ]
+    attacks = {
+        f"{key}, at its worst" if key in comparison.levels else key: each for key, each in comparison.attacks.items()
+    }
+    tables = [_changes("Accuracy %" if comparison.clean else "Flipped %", [*clean.items(), *attacks.items()])]
+    if worse := comparison.conditions_that("bad"):
+        tables.append(_changes("Got worse", list(worse.items())))
     classes, cut = list(comparison.costliest_classes.items()), ""
     if len(classes) > _MOST_CLASSES:
         classes, cut = [(name, each) for name, each in classes[:_MOST_CLASSES] if each.change < 0], ", largest losses"
     if classes:
         tables.append(_changes(f"Clean accuracy % by class{cut}", classes))
-    return Group(*tables, _verdict(verdict_on_change(comparison)))
+    spaced = [part for table in tables for part in ("", table)]
+    return Group(plain(summary.headline, f"bold {_COLORS[summary.tone]}"), _bullets(summary.details), *spaced, "")
+
+
+def _lead(verdict: Verdict) -> RenderableType:
+    command = [Unwrapped(f"  {verdict.command}")] if verdict.command else []
+    return Group(plain(verdict.headline, f"bold {_COLORS[verdict.tone]}"), plain(verdict.advice), *command)
 
 
 def _attack_name(key: str, result: AttackResult) -> Text:
-    return plain(key) + (Text("\n") + plain(f" {result.sweep.worst_level.label}", "dim") if result.sweep else "")
+    return plain(f" {key}") + plain(f" {result.sweep.worst_level.label}" if result.sweep else "", "dim")
 
 
 def _findings(findings: Iterable[Finding]) -> list[Text]:
@@ -75,18 +88,18 @@ def _changes(title: str, changes: list[tuple[str, Change]]) -> Table:
 
 
 def _table(first: str, *headers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     table.add_column(first, overflow="fold")
     for header in (*headers, "Images"):
-        table.add_column(header, justify="right", overflow="fold")
+        table.add_column(header, justify="right", no_wrap=True)
     return table
 
 
-def _cell(value: float | None, interval: Interval | None, signed: bool = False) -> Text:
+def _cell(value: float | None, interval: Interval | None, signed: bool = False, style: str = "") -> Text:
     if value is None or interval is None:
         return Text()
     low, high = (points(bound, signed) for bound in interval)
-    return Text.assemble(points(value, signed), (f" [{low}, {high}]", "dim"))
+    return Text.assemble((points(value, signed), style), (f" [{low}, {high}]", "dim"))
 
 
 def _spread(key: str, result: AttackResult) -> str | None:
@@ -102,8 +115,8 @@ def _spread(key: str, result: AttackResult) -> str | None:
     return f"{line} Between matrices {points(spread.between_matrices)}, sampling noise {points(spread.sampling_noise)}."
 
 
-def _verdict(verdict: Verdict) -> RenderableType:
-    details = Table.grid(padding=(0, 1))
-    for detail in verdict.details:
-        details.add_row("-", plain(detail))
-    return Group(plain(verdict.headline, _TONE_STYLES[verdict.tone]), details, plain(verdict.next_step))
+def _bullets(lines: list[str]) -> RenderableType:
+    grid = Table.grid(padding=(0, 1))
+    for line in lines:
+        grid.add_row("-", plain(line))
+    return grid

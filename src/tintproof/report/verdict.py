@@ -1,111 +1,185 @@
-"""What a report means, in plain words."""
+"""What a report means, in plain words: where the model works under real light and cameras, and what to do next."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from collections.abc import Iterator, Mapping
 
-from tintproof.report.figures import count, percent, points, span
-from tintproof.report.record import AttackResult, Report, Scores
+from tintproof.report import wording
+from tintproof.report.commands import NextCommands
+from tintproof.report.figures import count, points, span
+from tintproof.report.record import AttackResult, Figures, Report, Scope, Scores, Verdict
+from tintproof.report.statistics import images_needed
+from tintproof.report.tolerance import class_limit, tolerated, tone_of, tone_of_attack, tone_of_class, working_range
 
-Tone = Literal["good", "unclear", "bad"]
+Results = Mapping[str, AttackResult]
 
-# Harm below these is called tolerable: a drop in accuracy or, without labels, a flip rate.
-TOLERATED_DROP = 0.02
-TOLERATED_FLIPS = 0.05
-
-GROUP_TITLES = {
-    "plausible": "Shifts that cameras and pipelines make",
-    "extreme": "Extreme shifts",
+SCOPE_TITLES: dict[Scope, str] = {
+    "camera": "Camera: what light and cameras do",
+    "pipeline": "Pipeline: bugs in software",
+    "stress": "Stress tests",
     "search": "Searches for the worst shift",
-    "comparison": "For comparison: attacks that are not about color",
+    "control": "Controls that are not about color",
 }
 
-_NEXT_STEPS = {
-    "plausible": "Your cameras can cause this. Fix it with",
-    "extreme": "If your images can be recolored this much, fix it with",
-    "search": "This matters if someone can choose your inputs. Then try",
-}
+_LEADING_SWEEPS = ("white-balance", "exposure")
+_FEWEST_CONFUSIONS = 3
 
 
-@dataclass(frozen=True)
-class Verdict:
-    tone: Tone
-    headline: str
-    details: list[str]
-    next_step: str
+def by_scope(report: Figures) -> dict[Scope, dict[str, AttackResult]]:
+    groups = {
+        scope: {key: each for key, each in report.attacks.items() if each.scope == scope} for scope in SCOPE_TITLES
+    }
+    return {scope: results for scope, results in groups.items() if results}
 
 
-def tone_of(result: Scores) -> Tone:
-    """Bad or good only if the whole interval lies on that side of what is tolerated."""
-    low, high = result.harm[1]
-    tolerated = TOLERATED_FLIPS if result.drop is None else TOLERATED_DROP
-    return "bad" if low > tolerated else "good" if high < tolerated else "unclear"
+def with_verdict(figures: Figures) -> Report:
+    return Report(**dict(figures) | {"verdict": _verdict(figures)})
 
 
-def grouped(report: Report) -> dict[str, dict[str, AttackResult]]:
-    groups: dict[str, dict[str, AttackResult]] = {group: {} for group in GROUP_TITLES}
-    for key, result in report.attacks.items():
-        groups[result.kind if result.about_color else "comparison"][key] = result
-    return {group: results for group, results in groups.items() if results}
-
-
-def verdict_on(report: Report) -> Verdict:
-    groups = {group: results for group, results in grouped(report).items() if group != "comparison"}
-    details = [_worst_of(group, results) for group, results in groups.items()]
-    if cause := _cause(report):
-        details.append(cause)
-    if not report.labeled:
-        details.append("These images have no labels, so this counts changed answers and not wrong ones.")
+def _verdict(report: Figures) -> Verdict:
+    commands = NextCommands(report.provenance.invocation)
+    camera, details = by_scope(report).get("camera", {}), list(_details(report))
+    tones = {key: tone_of_attack(result) for key, result in camera.items()}
 
     if serious := [finding for finding in report.findings if finding.serious]:
-        headline = "Something is wrong with this set-up, so its figures say little about color."
-        return Verdict("unclear", headline, [finding.message for finding in serious], serious[0].remedy)
-    if not groups:
-        return Verdict("unclear", "No color shift was tested.", details, "Add one, as with --suite quick.")
-    tones = {group: {*map(tone_of, results.values())} for group, results in groups.items()}
-    if broken := [group for group in tones if "bad" in tones[group]]:
-        headline = (
-            "This model holds up under the everyday shifts tested, but breaks under harsher ones."
-            if tones.get("plausible") == {"good"}
-            else "This model breaks when colors shift."
+        headline = f"Invalid: these figures say little about color. {serious[0].message}"
+        others = [finding.message for finding in serious[1:]]
+        return Verdict(outcome="invalid", headline=headline, details=others, advice=serious[0].remedy)
+    if broken := {key: camera[key] for key in tones if tones[key] == "bad"}:
+        headline = " ".join(filter(None, [_leading_range(camera), _failure(broken)]))
+        advice, command = "Fix it:", commands.harden()
+        if report.provenance.model.hardened:
+            advice = "It is already hardened. Keep its cameras within that range, and hold it to these figures:"
+            command = commands.gate(report.labeled, _limit_that_passes(camera))
+        return Verdict(outcome="breaks", headline=headline, details=details, advice=advice, command=command)
+    if not camera:
+        headline = "Undecided: nothing that light or cameras do was tested."
+        command = commands.audit_the_camera()
+        return Verdict(outcome="undecided", headline=headline, details=details, advice="Test that:", command=command)
+    if gaps := [finding for finding in report.findings if finding.prevents_passing]:
+        return Verdict(
+            outcome="undecided", headline=f"Undecided. {gaps[0].message}", details=details, advice=gaps[0].remedy
         )
-        return Verdict("bad", headline, details, _remedy(report, broken[0]))
-    if any("unclear" in found for found in tones.values()):
-        limit = f"a {TOLERATED_DROP * 100:g}-point drop" if report.labeled else f"{TOLERATED_FLIPS:.0%} flips"
-        headline = f"{count(report.images, 'image')} cannot settle whether this model holds up."
-        return Verdict("unclear", headline, details, f"Audit more images: an interval still spans {limit}.")
-    headline = "This model holds up under the color shifts tested."
-    return Verdict("good", headline, details, "Nothing to fix. Keep it so in CI with: tintproof gate RUN --max-drop 2%")
+    if still_open := {key: camera[key] for key in tones if tones[key] == "unclear"}:
+        advice, command = _how_to_decide(report, camera, still_open)
+        headline = " ".join(filter(None, ["Undecided.", _leading_range(camera), _doubt(still_open)]))
+        return Verdict(outcome="undecided", headline=headline, details=details, advice=advice, command=command)
+    extents = _extents(camera, _LEADING_SWEEPS)
+    headline = f"Holds under every camera shift tested{': ' + ' and '.join(extents) if extents else ''}."
+    command = commands.gate(report.labeled, tolerated(next(iter(camera.values()))))
+    return Verdict(outcome="holds", headline=headline, details=details, advice="Keep it so in CI:", command=command)
 
 
-def _remedy(report: Report, group: str) -> str:
-    shielded = report.provenance.model.shield  # Then the default method, a shield, has nothing to add.
-    method = " --method finetune" if shielded else " --method both" if group == "search" else ""
-    return f"{_NEXT_STEPS[group]}: tintproof harden MODEL DATA{method} --out FIXED"
+def _extents(camera: Results, names: tuple[str, ...]) -> list[str]:
+    extents = [
+        wording.extent(result.name, next(iter(result.sweep.neutral)), found)
+        for result in camera.values()
+        if result.name in names and result.sweep and (found := working_range(result.sweep))
+    ]
+    return list(filter(None, extents))
 
 
-def _worst_of(group: str, results: dict[str, AttackResult]) -> str:
-    # By the interval's lower end. The largest estimate is often just the noisiest.
-    key, worst = max(results.items(), key=lambda item: item[1].harm[1][0])
-    harm, interval = worst.harm
-    subject = f"{GROUP_TITLES[group]}: {key}{f' at {worst.sweep.worst_level.label}' if worst.sweep else ''}"
-    bound = " A longer search could find worse." if worst.search else ""
-    if worst.accuracy is None:
-        return f"{subject} changes {percent(harm)} of the answers (95% interval {span(interval)}).{bound}"
-    return (
-        f"{subject} takes accuracy from {percent(worst.accuracy + harm)} to {percent(worst.accuracy)}, "
-        f"a drop of {points(harm)} points (95% interval {span(interval)}).{bound}"
+def _leading_range(camera: Results) -> str:
+    sweeps = [result.sweep for result in camera.values() if result.name in _LEADING_SWEEPS and result.sweep]
+    if not (ranges := list(filter(None, map(working_range, sweeps)))):
+        return ""
+    verb = "Holds" if all(found.sure for found in ranges) else "Seems to hold"
+    return f"{verb} {' and '.join(_extents(camera, _LEADING_SWEEPS))}."
+
+
+def _failure(broken: Results) -> str:
+    key, worst = _surest(broken)
+    if tone_of(worst) != "bad":
+        return _collapse(key, worst, "Breaks")
+    confusion = worst.confusion
+    example = (
+        f"; {confusion.before} becomes {confusion.after}" if confusion and confusion.times >= _FEWEST_CONFUSIONS else ""
     )
+    return f"Breaks {wording.worst_condition(key, worst)}: {_fall(worst)}{example}."
 
 
-def _cause(report: Report) -> str | None:
-    """Tell needing color from being misled by it."""
-    named = {result.name: result for result in report.attacks.values()}
-    gray = named.get("grayscale")
-    recolored = [named[name] for name in ("ccp-variable", "bgr") if name in named]
-    if gray is None or not recolored:
-        return None
-    if max(result.harm[1][0] for result in recolored) > gray.harm[1][1]:
-        return "Wrong colors hurt more than no color at all: the model is misled by color, beyond needing it."
-    if tone_of(gray) == "bad":
-        return "Removing color already hurts, so the model relies on it. For some classes that may be right."
-    return None
+def _collapse(key: str, result: AttackResult, verb: str) -> str:
+    weak = result.weakest_class
+    assert weak is not None
+    levels = [level for level in result.sweep.levels if level.label == weak.strength] if result.sweep else []
+    where = wording.condition(key, result.name, levels[0] if levels else None)
+    return f"{verb} for the class {weak.name} ({count(weak.images, 'image')}) {where}: {_fall(weak)}."
+
+
+def _doubt(still_open: Results) -> str:
+    for key, result in still_open.items():
+        if tone_of_class(result.weakest_class, tolerated(result)) != "good":
+            return _collapse(key, result, "May break")
+    key, worst = max(still_open.items(), key=lambda item: item[1].harm[0])
+    harm, interval = worst.harm
+    cost = f"loses {points(harm)} points" if worst.drop is not None else f"changes {points(harm)}% of its answers"
+    where = wording.worst_condition(key, worst)
+    return f"It {cost} ({span(interval)}) {where}, and the line is {tolerated(worst) * 100:g}."
+
+
+def _fall(scores: Scores) -> str:
+    if scores.accuracy is None:
+        return f"{scores.flip_rate:.0%} of the answers change"
+    return f"accuracy falls from {scores.accuracy + scores.harm[0]:.0%} to {scores.accuracy:.0%}"
+
+
+def _how_to_decide(report: Figures, camera: Results, still_open: Results) -> tuple[str, str]:
+    """More images help only if there are more: the limit may be the audit's own sample, or the data."""
+    commands, available = NextCommands(report.provenance.invocation), report.provenance.data.available or report.images
+    open_parts = [part for result in still_open.values() for part in result.parts if tone_of(part) != "good"]
+    if min((part.images for part in open_parts), default=min(each.images for each in still_open.values())) < available:
+        advice = f"The data has {available:,} images, and this used fewer. Use them all:"
+        return advice, commands.audit_more(list(still_open.values()), available)
+    if any(each.harm[0] > tolerated(each) for each in still_open.values()) and not report.provenance.model.hardened:
+        return (
+            "These images cannot settle it, but it looks harmful. Hardening keeps only a clear gain:",
+            commands.harden(),
+        )
+    needs = [images_needed(part.images, part.harm[0], part.harm[1], tolerated(part)) for part in open_parts]
+    more = f"About {max(filter(None, needs)):,} images" if needs and None not in needs else "Only more images"
+    advice = f"{more} could settle it. Until then, CI can hold it to what these show:"
+    return advice, commands.gate(report.labeled, _limit_that_passes(camera))
+
+
+def _limit_that_passes(camera: Results) -> float:
+    percent = math.ceil(100 * max(part.harm[1][1] for result in camera.values() for part in result.parts))
+    worst_class = max((each.weakest_class.harm[0] for each in camera.values() if each.weakest_class), default=0)
+    while class_limit(percent / 100) < worst_class:
+        percent += 1
+    return percent / 100
+
+
+def _details(report: Figures) -> Iterator[str]:
+    groups = by_scope(report)
+    camera = groups.get("camera", {})
+    others = tuple(result.name for result in camera.values() if result.name not in _LEADING_SWEEPS)
+    if extents := _extents(camera, others):
+        yield f"It also loses little within: {'; '.join(extents)}."
+    if broken := {key: result for key, result in camera.items() if tone_of(result) == "bad"}:
+        del broken[_surest(broken)[0]]
+    if broken:
+        places = (wording.worst_condition(key, each) for key, each in broken.items())
+        yield f"It also breaks {'; '.join(places)}."
+    if pipeline := groups.get("pipeline"):
+        swaps = {key: result for key, result in pipeline.items() if result.name == "bgr"}
+        key, worst = _surest(swaps or pipeline)
+        yield f"If your code {wording.bug(key, worst)}, {_cost(worst)}."
+    if stress := groups.get("stress"):
+        key, worst = _surest(stress)
+        yield f"Under the stress test {key}, which no camera makes, {_cost(worst)}."
+    if searches := groups.get("search"):
+        key, worst = _surest(searches)
+        yield f"If someone can choose the colors, as {key} does, {_cost(worst)}, or more."
+    if not report.labeled:
+        yield "These images have no labels, so this counts changed answers and not wrong ones."
+
+
+def _cost(result: Scores) -> str:
+    bounds = f" ({span(result.harm[1])})"
+    if result.drop is None:
+        return f"{points(result.flip_rate)}% of the answers change{bounds}"
+    return f"you lose {points(result.drop)} points{bounds}"
+
+
+def _surest(results: Results) -> tuple[str, AttackResult]:
+    """By the interval's lower end. The largest estimate is often just the noisiest."""
+    return max(results.items(), key=lambda item: item[1].harm[1][0])

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -27,20 +28,39 @@ def has_native_bfloat16(device: torch.device) -> bool:
     """Emulated, it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Compute in true float32, whatever autocast or TF32 settings the caller has."""
-    backends = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    backends = backends if device.type == "cuda" else []
-    before = [backend.fp32_precision for backend in backends]
+    """Compute in true float32, whatever autocast or TF32 settings the caller has.
+
+    torch has an older and a newer set of flags, and reading the older fails unless both agree. So both are set.
+    """
+    backends: Any = torch.backends
+    newer = [
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.cuda.matmul,
+        backends.mkldnn.conv,
+        backends.mkldnn.matmul,
+    ]
+    precisions = [flag.fp32_precision for flag in newer]
+    cudnn_tf32, matmul_precision = True, "highest"  # What the older flags hold if the caller has set only the newer.
+    with suppress(RuntimeError):
+        cudnn_tf32 = backends.cudnn.allow_tf32
+    with suppress(RuntimeError):
+        matmul_precision = torch.get_float32_matmul_precision()
+
+    def set_flags(cudnn_tf32: bool, matmul_precision: str, precisions: list[str]) -> None:
+        backends.cudnn.allow_tf32 = cudnn_tf32
+        torch.set_float32_matmul_precision(matmul_precision)
+        for flag, precision in zip(newer, precisions, strict=True):
+            flag.fp32_precision = precision
+
     try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
+        set_flags(False, "highest", ["ieee"] * len(newer))
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
+        set_flags(cudnn_tf32, matmul_precision, precisions)

@@ -1,4 +1,4 @@
-"""Batches that shrink by themselves when memory runs out."""
+"""Micro-batches, which shrink by themselves when memory runs out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 
 @dataclass
-class Portions:
+class MicroBatches:
     """How many images go through a model at once. It only ever falls."""
 
     size: int

@@ -5,7 +5,11 @@ class Progress:
     """Ignores everything. Subclass it to show a job's course, as the command line does."""
 
     def note(self, text: str) -> None:
-        """A fact worth seeing before the job ends, such as the preprocessing in use."""
+        """A fact worth seeing before the job ends."""
+
+    def setting(self, text: str) -> None:
+        """A note on how the job is set up, such as the preprocessing in use."""
+        self.note(text)
 
     def start(self, stage: str, total: int, done: int = 0) -> None:
         """A stage of `total` steps begins, and the one before it is over."""

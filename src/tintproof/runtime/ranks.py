@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch import distributed as dist
 
 from tintproof.errors import InputError, LostRank, reason
-from tintproof.runtime.files import FolderFormat
+from tintproof.runtime.output_folders import FolderFormat
 
 Value = TypeVar("Value")
 
@@ -52,7 +51,7 @@ class Ranks:
         """Every rank's value, on every rank."""
         values = [value] * self.count
         if self.count > 1:
-            with _in_touch():
+            with in_touch(self):
                 dist.all_gather_object(values, value, _cpu_group())
         return values
 
@@ -60,7 +59,7 @@ class Ranks:
         """Every rank's value on the leader, and none elsewhere."""
         values = [value] * self.count if self.leads else []
         if self.count > 1:
-            with _in_touch():
+            with in_touch(self):
                 dist.gather_object(value, values or None, 0, _cpu_group())
         return values
 
@@ -73,37 +72,39 @@ class Ranks:
             parcel[0] = make() if self.leads else None
         except InputError as error:
             parcel[1] = error
-        with _in_touch():
+        with in_touch(self):
             dist.broadcast_object_list(parcel, 0, _cpu_group())
         result: Value = parcel[0]
         if parcel[1]:
             raise parcel[1]
         return result
 
-    def average(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor with its mean over the ranks."""
+    def total(self, number: float) -> float:
         if self.count == 1:
-            return
-        flat = torch.cat([tensor.flatten() for tensor in tensors]) / self.count
-        with _in_touch():
-            dist.all_reduce(flat, group=None if flat.is_cuda else _cpu_group())
-        for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(mean.view(tensor.shape))
+            return number
+        with in_touch(self):
+            dist.all_reduce(total := torch.tensor(number), group=_cpu_group())
+        return float(total)
 
     @contextmanager
-    def writing(self, kind: FolderFormat, folder: Path | None, overwrite: bool) -> Iterator[Path]:
+    def writing(
+        self, kind: FolderFormat, folder: Path | None, overwrite: bool, planned: Collection[str] = ()
+    ) -> Iterator[Path]:
         """The leader's draft of `folder`. Other ranks, and a job that stores nothing, get scratch space."""
         if folder:
-            self.from_leader(lambda: kind.require_writable(folder, overwrite))
-        with kind.writing(folder, overwrite) if folder and self.leads else TemporaryDirectory() as draft:
+            self.from_leader(lambda: kind.require_writable(folder, overwrite, planned))
+        with kind.writing(folder, overwrite, planned) if folder and self.leads else TemporaryDirectory() as draft:
             yield Path(draft)
         self.gather(None)  # No rank returns before the results are in place.
 
 
 @cache
 def _start_group() -> None:
-    with _in_touch():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()  # Windows has GPUs and no NCCL.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+    except RuntimeError as error:
+        raise _lost(error) from error
     atexit.register(_end_group)
 
 
@@ -118,8 +119,15 @@ def _cpu_group() -> Any:
 
 
 @contextmanager
-def _in_touch() -> Iterator[None]:
+def in_touch(ranks: Ranks) -> Iterator[None]:
+    """Tell a lost connection from the errors of the work around it."""
     try:
         yield
     except RuntimeError as error:
-        raise LostRank(f"Another rank stopped, or cannot be reached ({reason(error)[-120:]}).") from error
+        if ranks.count > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+            raise _lost(error) from error
+        raise
+
+
+def _lost(error: RuntimeError) -> LostRank:
+    return LostRank(f"Another rank stopped, or cannot be reached ({reason(error)[-120:]}).")

@@ -1,0 +1,130 @@
+"""What happens to a batch: predict on it clean, shift it, predict again, and write rows."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from tintproof.attacks import Attack
+from tintproof.attacks.target import TargetModel
+from tintproof.auditing.spec import AuditSpec, Conditions
+from tintproof.auditing.tally import Gallery, Seen, Tally, count_levels
+from tintproof.batch import Batch
+from tintproof.color.difference import mean_difference
+from tintproof.color.pixels import to_float
+from tintproof.color.signatures import signatures_of
+from tintproof.models.engines import Engine
+from tintproof.report.rows import CLEAN, SCHEMA, new_rows
+from tintproof.report.statistics import Indices
+from tintproof.runtime.memory import MicroBatches
+from tintproof.runtime.progress import Progress
+from tintproof.runtime.randomness import Draws
+from tintproof.task import NO_ANSWER
+
+# Several batches are evaluated together, so that their close calls fill one, and the work around the model is spread.
+BATCHES_AT_ONCE = 4
+# A JPEG's rounding leaves about this much chroma in a gray photo.
+_GRAY_LEVELS = 3
+
+
+def target_model(engine: Engine, has_gradients: bool, exact: bool = True) -> TargetModel:
+    """The model as an attack gets to see it. Unless `exact`, only its answers are float32's, and not its margins."""
+    size = engine.batches.size * (1 if exact else BATCHES_AT_ONCE)
+    logits = engine.exact if exact else engine.screened
+    return TargetModel(logits, size, has_gradients, MicroBatches(engine.batches.size), engine.model.task)
+
+
+class Evaluator:
+    """One rank's worker. It keeps what it finds until `hand_over`."""
+
+    def __init__(
+        self, spec: AuditSpec, engine: Engine, attacks: Mapping[str, Attack], has_gradients: bool, progress: Progress
+    ) -> None:
+        """`attacks` are those of the plans, fitted if they learn from other images."""
+        self._spec, self._engine, self._attacks, self._progress = spec, engine, attacks, progress
+        self._targets = {key: target_model(engine, has_gradients, each.adaptive) for key, each in attacks.items()}
+        self._galleries = {key: Gallery(spec.seed, key, spec.classes) for key in attacks}
+        self._tally, self._rows = Tally(), list[pa.RecordBatch]()
+
+    def cost(self, key: str) -> int:
+        """The most forward passes that one of the attack's passes spends on an image."""
+        return max(1, self._attacks[key].budget(self._targets[key]))
+
+    def evaluate(self, batch: Batch, positions: Indices, conditions: Conditions) -> None:
+        """`positions` are those of the batch's images among all of the audit's."""
+        labels, groups = None if batch.labels is None else batch.labels.numpy(), self._spec.images.groups
+        clean = self._predict(batch.pixels.to(self._engine.model.mean.device))
+        rows = new_rows(
+            CLEAN,
+            batch.ids,
+            label=labels,
+            prediction=clean.predictions,
+            confidence=clean.confidences,
+            group=[groups[position] or None for position in positions.tolist()] if groups else None,
+            signature=list(map(bytes, signatures_of(batch.pixels))),
+            digest=self._spec.fingerprint.of_images[positions],
+        )
+        self._rows.append(rows)
+        self._tally.counts["gray images"] += _count_gray(batch.pixels)
+        self._progress.advance(len(batch))
+        levels = count_levels(batch.pixels) if conditions else []
+        for key, passes in conditions.items():
+            self._tally.count_before(key, levels)
+            for number in passes:
+                self._attack(key, number, batch, clean, labels)
+                self._progress.advance(len(batch) * self.cost(key))
+
+    def hand_over(self) -> tuple[Tally, pa.Table]:
+        tally, rows = self._tally, pa.Table.from_batches(self._rows, SCHEMA)
+        tally.counts.update(self._engine.counts)
+        tally.examples = {key: gallery.kept for key, gallery in self._galleries.items()}
+        self._engine.counts.clear()
+        self._tally, self._rows = Tally(), []
+        return tally, rows
+
+    @torch.no_grad()
+    def _predict(self, pixels: Tensor) -> Seen:
+        task, outputs = self._engine.model.task, self._engine.screened(to_float(pixels))
+        return Seen(pixels, task.predict(outputs).cpu().numpy(), task.confidence(outputs).cpu().numpy())
+
+    def _attack(self, key: str, number: int, batch: Batch, clean: Seen, labels: Indices | None) -> None:
+        plan, attack, task = self._spec.plans[key], self._attacks[key], self._engine.model.task
+        level = plan.levels[number] if plan.levels else None
+        targets = clean.predictions if labels is None else labels
+        right = task.score(clean.predictions, targets) & (targets != NO_ANSWER)
+        trials = plan.trials(self._spec.seed, number, batch.ids)
+        # Every strength gets the same draws, so that only the strength differs.
+        draws = Draws.keyed(self._spec.seed, plan.attack.name, 0 if level else trials, batch.ids)
+
+        def record(rows: Indices, attacked: Seen, parameters: Tensor | None, queries: Indices | None) -> None:
+            ids, original = [batch.ids[row] for row in rows], clean.at(rows)
+            distances = np.full(len(rows), np.nan, np.float32)
+            if (broken := right[rows] & ~task.score(attacked.predictions, targets[rows])).any():
+                distances[broken] = mean_difference(original.pixels[broken], attacked.pixels[broken]).cpu()
+                self._galleries[key].offer(ids, trials[rows], distances, original, attacked)
+            columns = {
+                "trial": trials[rows],
+                "strength": level and [level.label] * len(rows),
+                "label": None if labels is None else labels[rows],
+                "prediction": attacked.predictions,
+                "confidence": attacked.confidences,
+                "queries": queries,
+                "delta_e": distances,
+            }
+            self._rows.append(new_rows(key, ids, None if parameters is None else parameters.float().numpy(), **columns))
+            self._tally.count_after(key, number if level else 0, count_levels(attacked.pixels))
+
+        # An image counts against a search only if it is right when clean, so the others are recorded as they are.
+        worth_attacking = right if attack.queries_model else np.ones_like(right)
+        if len(rows := np.flatnonzero(worth_attacking)):
+            pixels, goals = clean.at(rows).pixels, torch.from_numpy(targets[rows])
+            parameters, queries = attack.propose(pixels, goals, self._targets[key], draws[rows], level)
+            record(rows, self._predict(attack.render(pixels, parameters)), parameters, queries)
+        if len(rows := np.flatnonzero(~worth_attacking)):
+            record(rows, clean.at(rows), None, np.zeros_like(rows))
+
+
+def _count_gray(pixels: Tensor) -> int:
+    return int(((pixels.amax(1) - pixels.amin(1)).flatten(1).amax(1) <= _GRAY_LEVELS).sum())

@@ -1,0 +1,159 @@
+"""Do no harm: what each candidate costs and gains against the original model, and which one wins."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from tintproof.defense.options import Hardening
+from tintproof.defense.paired_audits import PairedAudits
+from tintproof.errors import NoSafeModel
+from tintproof.models.classifier import Classifier
+from tintproof.report import wording
+from tintproof.report.changes import Change, Comparison
+from tintproof.report.figures import points, span
+
+# Noise in the logits costs a classifier up to about 0.12 times its relative variance in accuracy, if its margins are
+# roughly normal. Outputs move about a quarter further on new scenes than on held-out images.
+_COST_OF_MOVING = 0.2
+_LEAST_GAIN = 0.005
+
+
+class Candidate(NamedTuple):
+    name: str
+    model: Classifier
+
+
+class Trial(NamedTuple):
+    """A candidate, measured on the images that the choice is made on. Figures are shares of those images."""
+
+    name: str
+    cost: float  # On clean images.
+    gain: float  # The mean over the targeted conditions.
+    largest_gain: float
+    largest_gain_under: str
+    harms: list[str]
+
+
+@dataclass
+class Chooser:
+    """`is_unseen` says whether the original model cannot have trained on the audits' images."""
+
+    audits: PairedAudits
+    is_unseen: bool
+    options: Hardening
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def allowed_cost(self) -> float:
+        return self.options.allowed_drop
+
+    def estimated_cost(self, model: Classifier) -> float:
+        """A model stays right on images that it has memorized long after it fails on others. Its outputs show it."""
+        return _COST_OF_MOVING * self.audits.movement(model) ** 2
+
+    def choose(self, candidates: Iterable[Candidate], targeted: Collection[str]) -> Candidate:
+        """The original model is always a candidate, which costs and gains nothing. If it wins, there is no result."""
+        best = None
+        for number, candidate in enumerate(candidates, 1):
+            comparison = self.audits.compared(candidate.model, f"Trying candidate {number}")
+            self.trials.append(self._trial(candidate, comparison, targeted))
+            if self._winner() is self.trials[-1]:
+                best = candidate
+        if best is None:
+            raise self._refusal()
+        return best
+
+    def remarks(self) -> list[str]:
+        chosen, dearer = self._winner(), self._cheapest_beyond_the_limit()
+        if not chosen or not dearer or dearer.gain - chosen.gain <= dearer.cost - chosen.cost:
+            return []
+        more = points(dearer.gain - chosen.gain)
+        return [f"--max-clean-drop {_price(dearer)}% would allow a model that gains about {more} points more."]
+
+    def _trial(self, candidate: Candidate, comparison: Comparison, targeted: Collection[str]) -> Trial:
+        cost, better = self._clean_cost(candidate.model, comparison), 1 if comparison.clean else -1
+        gains = {}
+        for key, result in self.audits.before.attacks.items():
+            levels = result.sweep.levels if result.sweep else [None]
+            for level, (name, change) in zip(levels, comparison.conditions_of(key).items(), strict=True):
+                if name in targeted:
+                    gains[wording.condition(key, result.name, level)] = better * change.change
+        where = max(gains, key=gains.__getitem__)
+        # What a candidate costs on clean images it costs under mild shifts too, which is no further harm.
+        harms = _harms_besides_clean(comparison, max(self.allowed_cost, cost))
+        return Trial(candidate.name, cost, fmean(gains.values()), gains[where], where, harms)
+
+    def _clean_cost(self, model: Classifier, comparison: Comparison) -> float:
+        estimate, clean = self.estimated_cost(model), comparison.clean
+        if clean is None:
+            return max(estimate, comparison.clean_answers_changed or 0)
+        if clean.ci95[0] > 0:  # Memorizing can hide a loss, but cannot feign a gain.
+            return 0.0
+        return max(0.0, -clean.change, min(estimate, -clean.ci95[0]) if self.is_unseen else estimate)
+
+    def _winner(self) -> Trial | None:
+        safe = [trial for trial in self.trials if trial.cost <= self.allowed_cost + 1e-9 and not trial.harms]
+        best = max(safe, key=lambda trial: trial.gain - trial.cost / 2, default=None)
+        # A method that was asked for by name need only do no harm.
+        return None if best and self.options.method == "auto" and best.gain < _LEAST_GAIN else best
+
+    def _cheapest_beyond_the_limit(self) -> Trial | None:
+        floor = winner.gain if (winner := self._winner()) else 0
+        dearer = [
+            trial
+            for trial in self.trials
+            if self.allowed_cost < trial.cost < trial.largest_gain
+            and trial.gain > floor + _LEAST_GAIN
+            and not trial.harms
+        ]
+        return min(dearer, key=lambda trial: trial.cost, default=None)
+
+    def _refusal(self) -> NoSafeModel:
+        if dearer := self._cheapest_beyond_the_limit():
+            message = (
+                f"No candidate keeps clean accuracy within {self.allowed_cost * 100:g}%. Allow {_price(dearer)} points "
+                f"of clean accuracy to win {dearer.largest_gain * 100:.0f} {dearer.largest_gain_under}."
+            )
+            return NoSafeModel(message, {"--max-clean-drop": f"{_price(dearer)}%"})
+        best = max(self.trials, key=lambda trial: trial.gain)
+        if best.harms or best.cost > self.allowed_cost:
+            harm = best.harms[0] if best.harms else f"costs about {points(best.cost)} points on clean images"
+            return NoSafeModel(f"No candidate does better without harm. The best, {best.name}, {harm}.")
+        return NoSafeModel("No candidate does better than the model as it is, so keep that one.")
+
+
+def require_no_harm(choice: str, comparison: Comparison, allowed: float) -> None:
+    """Clear harm is a loss beyond what is allowed, whose interval excludes no loss at all."""
+    harms, cost = _harms_besides_clean(comparison, allowed), 0.0
+    changed, interval = comparison.clean_answers_changed, comparison.clean_answers_changed_ci95
+    if comparison.clean and _is_harm(comparison, comparison.clean, allowed):
+        harms, cost = [_loss("on clean images", comparison.clean), *harms], -comparison.clean.change
+    elif not comparison.clean and changed and interval and interval[0] > allowed:
+        harms, cost = [f"changes {points(changed)}% ({span(interval)}) of the clean answers", *harms], changed
+    if not harms:
+        return
+    message = f"On the images that were kept for the report, {choice} {', and '.join(harms[:2])}."
+    if "fine-tune" in choice:
+        raise NoSafeModel(f"{message} A front end alone changes less.", {"--method": "shield"})
+    raise NoSafeModel(message, {"--max-clean-drop": f"{math.ceil(cost * 100)}%"} if cost else {})
+
+
+def _harms_besides_clean(comparison: Comparison, allowed: float) -> list[str]:
+    changes = {f"under {name}": change for name, change in comparison.conditions_that("bad").items()}
+    changes |= {f"on the class {name}": change for name, change in comparison.costliest_classes.items()}
+    return [_loss(where, change) for where, change in changes.items() if _is_harm(comparison, change, allowed)]
+
+
+def _is_harm(comparison: Comparison, change: Change, allowed: float) -> bool:
+    return comparison.tone_of(change) == "bad" and abs(change.change) > allowed
+
+
+def _loss(where: str, change: Change) -> str:
+    return f"loses {points(abs(change.change))} points {where}"
+
+
+def _price(trial: Trial) -> int:
+    """In whole percent, rounded up."""
+    return math.ceil(trial.cost * 100)

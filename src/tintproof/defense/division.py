@@ -1,0 +1,104 @@
+"""The images that hardening trains on, chooses on and reports on. None is in two of them, not even as a copy."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tintproof.data.batches import Prepare, signatures_in, without_unreadable
+from tintproof.data.imageset import ImageSet
+from tintproof.data.source import Source
+from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
+from tintproof.duplicates import Signatures, among
+from tintproof.errors import InputError
+from tintproof.options import Running, Selection
+from tintproof.runtime.files import public_name
+from tintproof.runtime.ranks import Ranks
+
+_HELD_OUT_SHARE = 0.2
+_MOST_TO_REPORT_ON, _MOST_TO_CHOOSE_ON = 5000, 1000
+_FEWEST_TO_TRAIN_ON, _FEWEST_TO_CHOOSE_ON = 2, 20
+
+
+class Division(NamedTuple):
+    training: ImageSet
+    choosing: ImageSet
+    report: ImageSet
+    is_unseen: bool  # Whether the model itself cannot have trained on `choosing`.
+    note: str
+
+
+@dataclass(frozen=True)
+class Divider:
+    prepare: Prepare
+    selection: Selection
+    running: Running
+    ranks: Ranks
+    _known: dict[tuple[object, int], Signatures] = field(default_factory=dict)
+
+    def divide(self, data: Source, eval_data: Source | None, most: int | None, may_hold_out: bool) -> Division:
+        """`most` limits the training images."""
+        seed, training = self.running.seed, data.images(self.selection.split, FOR_TRAINING)
+        test, validation = (
+            None if name == training.split else name
+            for name in (data.split_for(["test"]), data.split_for(["validation"]))
+        )
+        if eval_data is not None:
+            report = eval_data.images(None, FOR_EVALUATION)
+            note = f"Audited on {public_name(report.source)}."
+        elif test or validation:
+            report, validation = data.images(test or validation), test and validation
+            note = f"Audited on the {report.split} split."
+            if report.labels is None and validation:  # As in a competition, whose test labels are secret.
+                report, note, validation = data.images(validation), f"Audited on the {validation} split.", None
+        else:
+            training, report = training.hold_out(_a_fifth(training, _MOST_TO_REPORT_ON), seed)
+            note = (
+                f"Audited on {len(report):,} images held out of hardening. The original model may have seen them in "
+                "its own training, which makes the comparison unreliable; prefer --eval-data."
+            )
+        report = self.screened(report)
+        training = self._enough(self._without(self.screened(training.sample(most, seed)), report))
+
+        if validation:
+            choosing = self._without(self.screened(data.images(validation).sample(_MOST_TO_CHOOSE_ON, seed)), report)
+            if len(choosing) >= _FEWEST_TO_CHOOSE_ON:
+                training = self._enough(self._without(training, choosing))
+                return Division(training, choosing, report, True, f"Chosen on the {validation} split. {note}")
+        if may_hold_out and len(training) >= _FEWEST_TO_CHOOSE_ON:
+            # Under another key than the report's images, which came first under the seed's own.
+            kept, choosing = training.hold_out(_a_fifth(training, _MOST_TO_CHOOSE_ON), seed + 1)
+            if len(kept) >= len(choosing):
+                return Division(kept, choosing, report, False, f"Chosen by how far the clean outputs moved. {note}")
+        return Division(training, training, report, False, note)
+
+    def screened(self, images: ImageSet) -> ImageSet:
+        if not self.selection.skip_unreadable or not len(images):
+            return images
+        return without_unreadable(images, self.running.workers, self.running.progress, self.ranks)
+
+    def signatures(self, images: ImageSet) -> Signatures:
+        """Each image is decoded for this only once, however its set is divided afterward."""
+        keys = [(images.reader, row) for row in images.rows.tolist()]
+        if missing := [at for at, key in enumerate(keys) if key not in self._known]:
+            found = signatures_in(images.take(missing), self.prepare, self.running, self.ranks)
+            self._known.update(zip((keys[at] for at in missing), found, strict=True))
+        return np.stack([self._known[key] for key in keys])
+
+    def _without(self, images: ImageSet, others: ImageSet) -> ImageSet:
+        if not len(images):
+            return images
+        is_copy = among(self.signatures(images), self.signatures(others))
+        return images.keeping((~is_copy).tolist(), "also among the audited images")
+
+    def _enough(self, training: ImageSet) -> ImageSet:
+        if len(training) < _FEWEST_TO_TRAIN_ON:
+            raise InputError(
+                f"{training.source} has too few images to train on, apart from those that the result is audited on "
+                "and their copies. Give more."
+            )
+        return training
+
+
+def _a_fifth(images: ImageSet, most: int) -> int:
+    return min(most, max(1, round(len(images) * _HELD_OUT_SHARE)))

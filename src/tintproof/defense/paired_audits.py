@@ -1,0 +1,111 @@
+"""Audits the original model and its candidates alike, on one set of images, and compares them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tintproof.attacks import Attack
+from tintproof.attacks.catalog import Shifts
+from tintproof.auditing.audit import AuditOptions, Measuring, default_batch_size, run_audit
+from tintproof.color.pixels import to_float
+from tintproof.data.batches import stream_batches
+from tintproof.data.imageset import ImageSet
+from tintproof.defense.options import HardenOptions
+from tintproof.models.classifier import Classifier
+from tintproof.options import Selection
+from tintproof.report.changes import Comparison
+from tintproof.report.comparison import compare
+from tintproof.report.gate import Limits
+from tintproof.report.record import Report
+from tintproof.runtime.devices import full_precision
+from tintproof.runtime.progress import Progress
+from tintproof.runtime.ranks import Ranks
+
+
+class _Titled(Progress):
+    """Shows an audit's bar under another title, and keeps its notes to itself."""
+
+    def __init__(self, progress: Progress, title: str) -> None:
+        self._progress, self._title = progress, title
+
+    def start(self, stage: str, total: int, done: int = 0) -> None:
+        self._progress.start(self._title, total, done)
+
+    def advance(self, steps: int = 1) -> None:
+        self._progress.advance(steps)
+
+
+@dataclass(frozen=True)
+class PairedAudits:
+    """The runs are kept in `folder`, as `before` and `after`. Every rank takes part, and gets the same results."""
+
+    original: Classifier
+    images: ImageSet
+    attacks: Mapping[str, Attack]
+    trials: int | None
+    options: HardenOptions
+    ranks: Ranks
+    folder: Path
+
+    @cached_property
+    def before(self) -> Report:
+        return self._audit(self.original, "before", "Auditing the original")
+
+    def compared(self, model: Classifier, title: str) -> Comparison:
+        _ = self.before
+        self._audit(model, "after", title)
+        return self.ranks.from_leader(lambda: compare(self.folder / "before", self.folder / "after"))
+
+    def movement(self, model: Classifier) -> float:
+        """How far the model's outputs on the clean images lie from the original's."""
+        return self.ranks.from_leader(lambda: _relative_movement(self._outputs(model), self._original_outputs))
+
+    def _audit(self, model: Classifier, name: str, title: str) -> Report:
+        running = replace(
+            self.options.running,
+            batch_size=None,
+            overwrite=True,
+            progress=_Titled(self.options.running.progress, title),
+        )
+        shifts = Shifts(self.attacks, trials=self.trials)
+        options = AuditOptions(
+            shifts, Selection(), self.options.labels.within(self.images), Limits(), Measuring(), running
+        )
+        return run_audit(model, self.images, self.folder / name, options)
+
+    @cached_property
+    def _pixels(self) -> list[Tensor]:
+        prepare, size = self.original.preprocessing.geometry(), default_batch_size(self.original)
+        return [
+            batch.pixels for batch in stream_batches(self.images, None, prepare, size, self.options.running.workers)
+        ]
+
+    @cached_property
+    def _original_outputs(self) -> Tensor:
+        return self._outputs(self.original)
+
+    @torch.no_grad()
+    def _outputs(self, model: Classifier) -> Tensor:
+        with full_precision(device := model.mean.device):
+            return torch.cat([model(to_float(pixels.to(device))).cpu() for pixels in self._pixels])
+
+
+def _relative_movement(outputs: Tensor, original: Tensor) -> float:
+    """Against how far the logits spread. Adding a constant to all of an image's logits changes nothing."""
+    moved, spread = (float(each.var(1).nan_to_num().mean()) for each in (outputs - original, original))
+    return math.sqrt(moved / max(spread, 1e-12))
+
+
+def on_samples(attacks: Mapping[str, Attack], images: int) -> dict[str, Attack]:
+    """Sweeps and searches, on at most this many images each."""
+
+    def limited(attack: Attack) -> Attack:
+        has_sample = attack.sample_size and any(field.name == "images" for field in fields(attack))
+        return replace(attack, images=min(images, attack.sample_size or images)) if has_sample else attack  # type: ignore[call-arg]
+
+    return {key: limited(attack) for key, attack in attacks.items()}

@@ -1,0 +1,87 @@
+"""What to harden against, and what to check afterward."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tintproof.attacks import Attack
+from tintproof.attacks.catalog import AttackChoice, Shifts, rebuilt_attack
+from tintproof.defense.augment import training_attacks
+from tintproof.defense.options import HardenOptions
+from tintproof.defense.paired_audits import PairedAudits
+from tintproof.defense.threat import Threat
+from tintproof.errors import InputError, NoSafeModel
+from tintproof.models.classes import are_everyday_objects
+from tintproof.models.classifier import Classifier
+from tintproof.report.record import Report
+from tintproof.report.run_folder import load_report
+
+
+@dataclass(frozen=True)
+class Targeting:
+    model: Classifier
+    options: HardenOptions
+    was_begun: bool  # Whether an interrupted job of version 1 is resumed, which knew only the paper's attack.
+
+    @cached_property
+    def requested(self) -> dict[str, Attack]:
+        """What --attack and --suite ask to have audited."""
+        shifts = self.options.shifts
+        return shifts.resolve() if shifts.attacks or shifts.suite else {}
+
+    def named(self) -> Threat | None:
+        """Asked for by name, a method is the paper's defense for the models that the paper's attack was made for."""
+        hardening = self.options.hardening
+        if augment := self.options.training.augment:
+            return self._threat_of(augment)
+        is_the_papers = hardening.method != "auto" and are_everyday_objects(self.model.classes, all_of_them=True)
+        return self.the_papers() if self.was_begun or (is_the_papers and not hardening.from_run) else None
+
+    def the_papers(self) -> Threat:
+        return self._threat_of("ccp-variable")
+
+    def found_by(self, audits: PairedAudits) -> Threat:
+        """By the user's own audit or, without one, by that of the images that the choice is made on."""
+        report, threat = self._earlier_audit or audits.before, self._earlier_threat
+        if threat is None:
+            named = self.options.shifts.attacks
+            threat = Threat.found_by(report, audits.attacks, Shifts(named).resolve() if named else ())
+        if self.options.hardening.method != "auto" and threat:
+            return threat
+        if serious := [finding for finding in report.findings if finding.serious]:
+            raise InputError(f"Hardening cannot mend this. {serious[0].message} {serious[0].remedy}")
+        if not any(report.attacks[key].harm[0] > 0 for key in threat.audited_attacks):
+            raise NoSafeModel("No color shift that was tested hurts this model, so there is nothing to fix.")
+        return threat
+
+    def to_check(self, targets: Mapping[str, Attack]) -> dict[str, Attack]:
+        """The targets and whatever was requested, and always the camera, where no harm may be done."""
+        return Shifts(suite="camera").resolve() | self.requested | dict(targets)
+
+    def to_choose_by(self, targets: Mapping[str, Attack]) -> dict[str, Attack]:
+        """Searches are too slow to run on every candidate, unless they are the target."""
+        targets = targets or (self._earlier_threat.audited_attacks if self._earlier_threat else {})
+        return {key: each for key, each in self.to_check(targets).items() if key in targets or not each.queries_model}
+
+    def _threat_of(self, choice: AttackChoice) -> Threat:
+        return Threat.named(training_attacks(choice, self.options.training.resolve("finetune")))
+
+    @cached_property
+    def _earlier_audit(self) -> Report | None:
+        if not (run := self.options.hardening.from_run):
+            return None
+        report = load_report(run)
+        if report.provenance.model.fingerprint != self.model.fingerprint():
+            raise InputError(
+                f"{run} is an audit of {report.provenance.model.name}, whose weights, preprocessing or classes differ "
+                "from this model's. Give the same model and options, or leave out --from."
+            )
+        return report
+
+    @cached_property
+    def _earlier_threat(self) -> Threat | None:
+        if not (report := self._earlier_audit):
+            return None
+        own = {attack.name: type(attack) for attack in self.requested.values()}
+        attacks = {key: rebuilt_attack(each.name, each.settings, own) for key, each in report.attacks.items()}
+        return Threat.found_by(report, attacks, ())

@@ -1,0 +1,142 @@
+"""The shifts that hardening trains against: those that an audit found to hurt, or those that the user names."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tintproof.attacks import Attack
+from tintproof.attacks.base import Level
+from tintproof.report.record import Report
+from tintproof.report.tolerance import tolerated
+from tintproof.runtime.randomness import Draws
+
+# A strength that did no harm is still seen now and then, so that it does none afterward either.
+_LEAST_WEIGHT = 0.03
+# Beyond this, more harm earns no more of the training.
+_MOST_WEIGHT = 0.15
+# Real light is rarely one shift at one of a sweep's strengths. So shifts are chained, and applied in part or beyond.
+_CHANCE_OF_EACH_FURTHER_SHIFT = 0.12
+_WEAKEST, _STRONGEST = 0.6, 1.1
+
+
+class Condition(NamedTuple):
+    """An attack at one of its strengths, with its share of the training."""
+
+    key: str
+    attack: Attack
+    level: Level | None
+    weight: float = _MOST_WEIGHT
+
+    @property
+    def name(self) -> str:
+        return f"{self.key} at {self.level.label}" if self.level else self.key
+
+    def parameters(self, draws: Draws) -> Tensor:
+        return self.attack.at(self.level, draws) if self.level else self.attack.draw(draws)
+
+
+@dataclass(frozen=True)
+class CameraChain(Attack):
+    """One of the conditions, sometimes with others on top."""
+
+    name, kind, randomness = "camera-chain", "plausible", "per-image"
+
+    conditions: tuple[Condition, ...]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"weights": {condition.name: round(condition.weight, 3) for condition in self.conditions}}
+
+    def draw(self, draws: Draws) -> Tensor:
+        """A seed in two parts, each small enough for float32 to hold."""
+        return draws.integers(2**24, 2).float()
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        draws = Draws.keyed(0, self.name, 0, [f"{first:.0f}/{second:.0f}" for first, second in parameters.tolist()])
+        keys = list(dict.fromkeys(condition.key for condition in self.conditions))
+        families = [[each for each in self.conditions if each.key == key] for key in keys]
+        # By the root, so that a sweep of many strengths does not crowd out the others.
+        leading = _weighted_choice([sum(each.weight for each in family) ** 0.5 for family in families], draws)
+        images = images.clone()
+        for number, family in enumerate(families):
+            own = draws.fork(str(number))
+            if (rows := (leading == number) | (own.uniform() < _CHANCE_OF_EACH_FURTHER_SHIFT)).any():
+                images[rows] = _shifted(images[rows], family, own[rows.numpy()])
+        return images
+
+
+@dataclass(frozen=True)
+class Threat:
+    """A corrector learns to undo the `camera` conditions, and a shield the `others`. A fine-tune sees both."""
+
+    camera: tuple[Condition, ...] = ()
+    others: Mapping[str, Attack] = field(default_factory=dict)
+
+    @classmethod
+    def named(cls, attacks: Mapping[str, Attack]) -> "Threat":
+        camera = [
+            each for key, attack in attacks.items() if attack.scope == "camera" for each in _conditions(key, attack)
+        ]
+        return cls(tuple(camera), {key: attack for key, attack in attacks.items() if attack.scope != "camera"})
+
+    @classmethod
+    def found_by(cls, report: Report, attacks: Mapping[str, Attack], insisted: Collection[str]) -> "Threat":
+        """A bug in the pipeline is better fixed there. It is a target only if `insisted` on, or if nothing else is."""
+        results = report.attacks
+        camera = []
+        for key, attack in attacks.items():
+            if attack.scope == "camera":
+                for condition, part in zip(_conditions(key, attack), results[key].parts, strict=True):
+                    camera.append(condition._replace(weight=min(_MOST_WEIGHT, _LEAST_WEIGHT + max(0, part.harm[0]))))
+        others = {
+            key: attack
+            for key, attack in attacks.items()
+            if attack.scope in ("pipeline", "stress")
+            and results[key].harm[0] > tolerated(results[key])
+            and (key in insisted or not camera)
+        }
+        return cls(tuple(camera), others)
+
+    def __bool__(self) -> bool:
+        return bool(self.camera or self.others)
+
+    @property
+    def audited_attacks(self) -> dict[str, Attack]:
+        return {**{condition.key: condition.attack for condition in self.camera}, **self.others}
+
+    @property
+    def condition_names(self) -> set[str]:
+        others = (condition for key, attack in self.others.items() for condition in _conditions(key, attack))
+        return {condition.name for condition in (*self.camera, *others)}
+
+    @property
+    def training_attacks(self) -> list[Attack]:
+        return [*([CameraChain(self.camera)] if self.camera else []), *self.others.values()]
+
+    @property
+    def for_the_shield(self) -> list[Attack]:
+        return [attack for attack in self.others.values() if attack.scope in ("pipeline", "stress")]
+
+    def without(self, names: Collection[str]) -> "Threat":
+        return replace(self, camera=tuple(condition for condition in self.camera if condition.name not in names))
+
+
+def _conditions(key: str, attack: Attack) -> list[Condition]:
+    return [Condition(key, attack, level) for level in attack.levels()] or [Condition(key, attack, None)]
+
+
+def _shifted(images: Tensor, family: list[Condition], draws: Draws) -> Tensor:
+    picks = _weighted_choice([condition.weight for condition in family], draws.fork("strength"))
+    parameters = torch.stack([condition.parameters(draws) for condition in family])[picks, torch.arange(len(draws))]
+    shifted = family[0].attack.apply(images, parameters.to(images.device)).clamp(0, 1)
+    is_exact, share = draws.fork("share").uniform(2, 1, 1, 1).to(images.device).unbind(1)
+    share = torch.where(is_exact < 0.5, 1, _WEAKEST + (_STRONGEST - _WEAKEST) * share)
+    return (images + share * (shifted - images)).clamp(0, 1)
+
+
+def _weighted_choice(weights: list[float], draws: Draws) -> Tensor:
+    edges = torch.tensor(weights).cumsum(0)
+    return torch.searchsorted(edges / edges[-1], draws.uniform()).clamp(max=len(weights) - 1)

@@ -1,0 +1,54 @@
+"""Recognizes an image again after it was resized or saved anew, from 18 bytes that hold no picture.
+
+A signature is the signs of the 120 coarsest cosines in the image's brightness, and its mean color.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+Signatures = NDArray[np.uint8]
+
+FREQUENCIES = 11
+_SIGN_BYTES = (FREQUENCIES**2 - 1) // 8
+SIGNATURE_BYTES = _SIGN_BYTES + 3
+
+# Copies differ in a few signs, and unrelated images in about 60.
+_MOST_SIGNS_APART, _MOST_LEVELS_APART = 10, 3
+# Copies agree on a random set of signs far more often than others do, and so are neighbors when sorted by it.
+_SORTINGS, _SIGNS_PER_SORTING, _NEIGHBORS = 32, 18, 3
+
+
+def duplicate_sets(signatures: Signatures) -> NDArray[np.int64]:
+    """A number for each image, which it shares with its copies. It takes time n log n."""
+    distinct, places = np.unique(signatures, axis=0, return_inverse=True)
+    colors = distinct[:, _SIGN_BYTES:].astype(np.int64)
+    random, links = np.random.default_rng(0), [np.empty((2, 0), np.int64)]
+    signs = np.unpackbits(distinct[:, :_SIGN_BYTES], axis=1)
+    for _ in range(_SORTINGS):
+        chosen = random.choice(signs.shape[1], _SIGNS_PER_SORTING, replace=False)
+        order = np.lexsort((colors.sum(1), *np.packbits(signs[:, chosen], axis=1).T))
+        for gap in range(1, _NEIGHBORS + 1):
+            pairs = np.stack([order[:-gap], order[gap:]])
+            pairs = pairs[:, np.abs(colors[pairs[0]] - colors[pairs[1]]).max(1, initial=0) <= _MOST_LEVELS_APART]
+            pairs = pairs[:, signs[pairs[0]].any(1)]  # A blank image is all color, and only the very same is a copy.
+            apart = np.bitwise_count(distinct[pairs[0], :_SIGN_BYTES] ^ distinct[pairs[1], :_SIGN_BYTES]).sum(1)
+            links.append(pairs[:, apart <= _MOST_SIGNS_APART])
+    return linked_sets(np.hstack(links), len(distinct))[places.ravel()]
+
+
+def among(signatures: Signatures, others: Signatures) -> NDArray[np.bool_]:
+    """Whether each image has a copy among the others."""
+    sets = duplicate_sets(np.vstack([signatures, others]))
+    return np.isin(sets[: len(signatures)], sets[len(signatures) :])
+
+
+def linked_sets(links: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+    """A number for each of `count` items, shared by all that the pairs `(2, K)` connect."""
+    graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
+    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
+
+
+def from_bytes(packed: bytes) -> Signatures:
+    return np.frombuffer(packed, np.uint8).reshape(-1, SIGNATURE_BYTES)

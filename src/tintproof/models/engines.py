@@ -1,0 +1,226 @@
+"""Ways to get a model's float32 answers sooner, and the choice among them by measuring."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tintproof.errors import InputError
+from tintproof.models.classifier import Classifier
+from tintproof.models.compiled import CompiledNetwork, traced
+from tintproof.models.copying import copied
+from tintproof.models.outputs import as_logits
+from tintproof.runtime.devices import full_precision, has_native_bfloat16
+from tintproof.runtime.memory import MicroBatches
+
+EngineName = Literal["plain", "fused", "bfloat16"]
+EngineChoice = Literal["auto"] | EngineName
+Logits = Callable[[Tensor], Tensor]
+
+CALIBRATION_IMAGES = 256
+
+_SECONDS_WORTH_TUNING = 6
+_TUNING_SHARE = 0.015
+_CALIBRATION_RANGE = 64, CALIBRATION_IMAGES
+_LEAST_GAIN = 1.1
+_TOLERANCE = 1e-4
+# A call is close within this many deviations of bfloat16's error in the lead of the top class.
+_DEVIATIONS = 5
+_SAFETY = 2
+_SPOT_CHECK_EVERY = 127
+_CHUNKS_PER_BATCH = 4
+
+
+class Tuning(NamedTuple):
+    """What measuring decided. A resumed run and every rank use the same."""
+
+    engine: EngineName
+    seconds_per_image: float
+    close_margin: float = 0.0
+
+
+class Engine:
+    """Runs a working copy of a model. It starts plain, and `use` switches it."""
+
+    def __init__(self, model: Classifier, batch_size: int, only: Collection[int] | None = None) -> None:
+        """With `only`, predictions range over those outputs alone."""
+        self.model, self.counts = model.requires_grad_(False), Counter[str]()
+        self.depends_on_batch = _depends_on_batch(model)
+        self.batches = MicroBatches(1 if self.depends_on_batch else batch_size)
+        self._chunk = max(1, batch_size // _CHUNKS_PER_BATCH)
+        self._barred = None
+        if only is not None:
+            barred = [output not in only for output in range(model.count_outputs())]
+            self._barred = torch.tensor(barred).to(model.mean.device)
+        self._built: dict[tuple[str, int], Logits] = {}
+        self.use(Tuning("plain", 0))
+
+    def use(self, tuning: Tuning) -> None:
+        self.close_margin = tuning.close_margin
+        self._exact: Logits = self.plain
+        self._rough: Logits | None = None
+        if tuning.engine != "plain" and self._graph is not None:
+            # Close calls come a few at a time, and smaller chunks waste less on filling up.
+            self._exact = self._compiled("f32", max(1, self._chunk // _CHUNKS_PER_BATCH))
+        if tuning.engine == "bfloat16":
+            self._rough = self._autocast() if self._graph is None else self._compiled("bf16", self._chunk)
+
+    def plain(self, images: Tensor) -> Tensor:
+        """The only way that gives gradients."""
+        return self._in_batches(self.model, images)
+
+    def exact(self, images: Tensor) -> Tensor:
+        return self.plain(images) if images.requires_grad else self._exact(images)
+
+    def screened(self, images: Tensor) -> Tensor:
+        """Logits whose top class is float32's: close calls, and a few others as a check, are scored again."""
+        if not self._rough or images.requires_grad:
+            return self.exact(images)
+        task, logits = self.model.task, self._rough(images)
+        lead = self._lead(logits, logits)
+        again, done = ~(lead >= self.close_margin) | _spot_checked(images), torch.zeros_like(lead, dtype=torch.bool)
+        self.counts["screened"] += len(images)
+        while again.any():
+            rough, exact = logits[again], self.exact(images[again])
+            overruled = lead[again][task.predict(exact) != task.predict(rough)].nan_to_num(posinf=0)
+            self.counts.update(rescored=len(exact), overruled=len(overruled))
+            logits[again], done = exact, done | again
+            # A changed answer near the edge of the margin means that the next could lie beyond it.
+            self.close_margin = max([self.close_margin, *(1.5 * overruled).tolist()])
+            # And these very images may be harder on bfloat16 than the calibration's were.
+            reach = _SAFETY * float(self._lead_errors(rough, exact).nan_to_num().abs().max())
+            again = ~done & (lead < max(reach, self.close_margin))
+        return logits
+
+    @torch.no_grad()
+    def tune(self, samples: Iterable[Tensor], passes: int, wanted: EngineChoice) -> Tuning:
+        """Time each engine on batches of attacked images, if a job of this many `passes` is long enough to repay it."""
+        if wanted not in ("auto", *get_args(EngineName)):
+            raise InputError(f"There is no engine '{wanted}'. Choose from: auto, {', '.join(get_args(EngineName))}.")
+        batches = iter(samples)
+        first = next(batches)
+        expected, seconds = _timed(self.plain, [first])
+        best = Tuning("plain", seconds)
+        if wanted == "plain" or (wanted == "auto" and seconds * passes < _SECONDS_WORTH_TUNING):
+            return best
+        count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE)
+        calibration = [first, *islice(batches, int(count - 1) // len(first))]
+        for candidate in self._candidates(calibration, expected, wanted):
+            if candidate.engine == wanted:
+                return candidate
+            if wanted == "auto" and candidate.seconds_per_image * _LEAST_GAIN < best.seconds_per_image:
+                best = candidate
+        if wanted != "auto":
+            raise InputError(f"{self.model.name} cannot run with --engine {wanted}. Leave that option out.")
+        return best
+
+    def _candidates(self, batches: list[Tensor], expected: Tensor, wanted: EngineChoice) -> Iterator[Tuning]:
+        if self.depends_on_batch or not list(self.model.network.parameters()):
+            return
+        device = self.model.mean.device
+        with suppress(RuntimeError, TypeError):  # Some operations cannot be compiled, or have no bfloat16 form.
+            self.use(Tuning("fused", 0))
+            exact, exact_seconds = _timed(self._exact, batches)
+            if not _agree(exact[: len(expected)], expected, _TOLERANCE):
+                return
+            # A GPU's own kernels are left as they are.
+            if self._graph is not None or (wanted == "fused" and device.type != "cpu"):
+                yield Tuning("fused", exact_seconds)
+            if wanted == "bfloat16" or has_native_bfloat16(device):
+                self.use(Tuning("bfloat16", 0))
+                assert self._rough is not None
+                rough, seconds = _timed(self._rough, batches)
+                if (margin := _DEVIATIONS * self._lead_errors(rough, exact).square().mean().sqrt()).isfinite():
+                    close = float((self._lead(rough, rough) < margin).float().mean()) + 1 / _SPOT_CHECK_EVERY
+                    yield Tuning("bfloat16", seconds + close * exact_seconds, float(margin))
+
+    @cached_property
+    def _graph(self) -> Any | None:
+        return traced(self.model)
+
+    def _compiled(self, precision: Literal["f32", "bf16"], chunk: int) -> Logits:
+        if (precision, chunk) not in self._built:
+            model, network = (
+                self.model,
+                CompiledNetwork(self._graph, precision, (chunk, 3, *self.model.preprocessing.size)),
+            )
+
+            def logits(images: Tensor) -> Tensor:
+                shielded = images if model.shield is None else self._in_full_precision(model.shield, images)
+                return self._restricted(as_logits(network(shielded), model.outputs))
+
+            self._built[precision, chunk] = logits
+        return self._built[precision, chunk]
+
+    def _autocast(self) -> Logits:
+        """The last linear layer stays in float32. Rounding the logits themselves would be the largest error."""
+        model = copied(self.model)
+        for name, module in reversed(list(model.network.named_modules())):
+            if name and type(module) is nn.Linear:
+                model.network.set_submodule(name, _Float32(module))
+                break
+        return lambda images: self._in_batches(model.in_bfloat16, images)
+
+    def _in_batches(self, logits: Logits, images: Tensor) -> Tensor:
+        return self._restricted(self._in_full_precision(logits, images))
+
+    def _in_full_precision(self, work: Logits, images: Tensor) -> Tensor:
+        with full_precision(images.device):
+            return torch.cat(self.batches.map(lambda rows: work(images[rows]), len(images)))
+
+    def _restricted(self, logits: Tensor) -> Tensor:
+        return logits if self._barred is None else logits.masked_fill(self._barred, -torch.inf)
+
+    def _lead(self, logits: Tensor, deciding: Tensor) -> Tensor:
+        return self.model.task.margin(logits, self.model.task.predict(deciding))
+
+    def _lead_errors(self, rough: Tensor, exact: Tensor) -> Tensor:
+        return self._lead(rough, exact) - self._lead(exact, exact)
+
+
+class _Float32(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, features: Tensor) -> Any:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.layer(features.float())
+
+
+@torch.no_grad()
+def _depends_on_batch(model: Classifier) -> bool:
+    """As under dynamic quantization, or batch norm without statistics. Such a model gets one image at a time."""
+    images = model.sample_images(3) * model.mean.new_tensor([0.3, 1, 3]).view(3, 1, 1, 1)
+    with full_precision(images.device):
+        together = model(images[:2])
+        return _agree(model(images[:2]), together, 0) and not _agree(model(images[::2])[:1], together[:1], _TOLERANCE)
+
+
+def _timed(logits: Logits, batches: list[Tensor]) -> tuple[Tensor, float]:
+    """All logits, and the best seconds per image, since a first call also prepares kernels."""
+    results, seconds = [], []
+    for batch in batches if len(batches) > 1 else batches * 2:
+        started = time.perf_counter()
+        results.append(logits(batch))
+        float(results[-1][0, 0])  # Waits for a GPU.
+        seconds.append((time.perf_counter() - started) / len(batch))
+    return torch.cat(results[: len(batches)]), min(seconds)
+
+
+def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
+    scale = float(expected.nan_to_num(neginf=0, posinf=0).abs().max())
+    return torch.allclose(logits, expected, 0, tolerance * scale, equal_nan=True)
+
+
+def _spot_checked(images: Tensor) -> Tensor:
+    """Chosen by the image's own pixels, so that batches and ranks do not matter."""
+    levels = (images[:, :, images.shape[2] // 2] * 255).round().long()
+    return levels.sum((1, 2)) % _SPOT_CHECK_EVERY == 1

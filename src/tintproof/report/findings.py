@@ -1,0 +1,98 @@
+"""Doubts about an audit that its rows show. A wrong label order or preprocessing looks just like a color weakness."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from tintproof.duplicates import among
+from tintproof.report.figures import count, percent, span
+from tintproof.report.record import AttackResult, CleanResult, Finding
+from tintproof.report.rows import CLEAN, Outcomes, RowReader
+from tintproof.report.spec import ScoringSpec
+from tintproof.task import NO_ANSWER
+
+_CHECK_THE_SETUP = "Check the weights, the preprocessing and the order of the class names."
+_EXPECTATION_SLACK = 0.005
+# A few chance matches among thousands of images change no figure, and are not worth a word.
+_NOTABLE_SHARE = 0.01
+
+
+def findings_in(
+    spec: ScoringSpec, rows: RowReader, clean: CleanResult, attacks: Mapping[str, AttackResult], gray_images: int
+) -> Iterator[Finding]:
+    if unanswered := sum(int((rows.outcomes(key).attacked == NO_ANSWER).sum()) for key in (CLEAN, *attacks)):
+        yield Finding(
+            code="nan-outputs",
+            serious=True,
+            message=f"The model's outputs were NaN or infinite {count(unanswered, 'time')}. Each counts as wrong.",
+            remedy="Look for NaN weights, and for divisions that a blank or gray image makes zero.",
+        )
+    yield from _about_accuracy(rows.outcomes(), clean, spec.expected_accuracy)
+    if any(each.name == "bgr" and each.drop_ci95 and each.drop_ci95[1] < 0 for each in attacks.values()):
+        yield Finding(
+            code="better-in-bgr",
+            serious=True,
+            message="The model does better with red and blue swapped, so it probably expects BGR.",
+            remedy="Pass --channels bgr.",
+        )
+    yield from _about_the_images(spec, rows, clean, gray_images)
+
+
+def _about_accuracy(outcomes: Outcomes, clean: CleanResult, expected: float | None) -> Iterator[Finding]:
+    if clean.accuracy is None or clean.ci95 is None:
+        return
+    (low, high), measurement = clean.ci95, f"Clean accuracy is {percent(clean.accuracy)} ({span(clean.ci95)})"
+    chance, has_classes = _chance(outcomes), len(clean.per_class) > 1
+    if has_classes and len(np.unique(outcomes.clean)) == 1:
+        message = f"The model gives the same answer for every image, though they are of {len(clean.per_class)} classes."
+        yield Finding(code="near-chance", serious=True, message=message, remedy=_CHECK_THE_SETUP)
+    elif clean.accuracy == 0 or (has_classes and high < chance + min(chance / 2, (1 - chance) / 5)):
+        message = f"{measurement}, near a guess's."
+        yield Finding(code="near-chance", serious=True, message=message, remedy=_CHECK_THE_SETUP)
+    if expected is not None and not low - _EXPECTATION_SLACK <= expected <= high + _EXPECTATION_SLACK:
+        message = f"{measurement}, and you expected {percent(expected)}."
+        yield Finding(code="unexpected-accuracy", serious=True, message=message, remedy=_CHECK_THE_SETUP)
+
+
+def _chance(outcomes: Outcomes) -> float:
+    """The accuracy of the model's own answers if they were dealt out at random, as in Cohen's kappa."""
+    classes, sizes = np.unique(outcomes.classes, return_counts=True)
+    answers = np.bincount(outcomes.clean - NO_ANSWER, minlength=classes.max() - NO_ANSWER + 1)
+    by_luck = float(sizes @ answers[classes - NO_ANSWER]) / len(outcomes.clean) ** 2
+    # Answers that mostly fall outside the data's classes would make any accuracy look better than chance.
+    return max(by_luck, 1 / len(classes)) if len(classes) > 1 / _NOTABLE_SHARE else by_luck
+
+
+def _about_the_images(spec: ScoringSpec, rows: RowReader, clean: CleanResult, gray_images: int) -> Iterator[Finding]:
+    images = count(clean.images, "image")
+    if gray_images > clean.images / 2:
+        yield Finding(
+            code="mostly-gray",
+            serious=False,
+            message=f"{gray_images:,} of {images} are gray, with no color to shift.",
+            remedy="If the model will see color images, audit on those.",
+        )
+    if len(clean.per_class) == 1 < clean.images:
+        subject = "are of the class" if clean.accuracy is not None else "get the answer"
+        yield Finding(
+            code="one-class",
+            serious=False,
+            message=f"All {images} {subject} '{clean.per_class[0].name}', so a model that ignored them would pass.",
+            remedy="Audit on images of two classes or more.",
+        )
+    if clean.independent and clean.independent < (1 - _NOTABLE_SHARE) * clean.images:
+        yield Finding(
+            code="related-images",
+            serious=False,
+            message=f"The {images} count as {clean.independent:,}, since copies, and images of one group, count once.",
+            remedy="Only different images narrow the intervals.",
+        )
+    if spec.training_images is not None and rows.signatures is not None:
+        seen = int(among(rows.signatures, spec.training_images).sum())
+        if seen > _NOTABLE_SHARE * clean.images:
+            yield Finding(
+                code="seen-in-training",
+                serious=False,
+                message=f"The model was trained or hardened on {seen:,} of these {images}, which flatters it.",
+                remedy="Audit on images that it has not seen.",
+            )
