@@ -1,34 +1,40 @@
-"""What each defense gains and costs, as accuracy on clean images and under ccp-variable.
+"""What `harden` gains and costs under real light, beside the same fine-tuning with torchvision's ColorJitter.
 
-    python benchmarks/hardening.py DATA [CASE ...]
+    python benchmarks/hardening.py DATA [SUBJECT ...] [--ways harden harden-2% jitter] [--seeds 3]
 
-DATA is laid out as CONTRIBUTING.md describes. Models and runs are kept under --work, so the command resumes,
-and prints finished cases at once. The last 2,000 CIFAR-10 test rows are for tuning (--development); the
-published figures are from the first 8,000.
+DATA is laid out as CONTRIBUTING.md describes. Results are kept under --work, so the command resumes. Every figure is
+from a test split, and none of these models was used to choose a default.
 """
 
 import argparse
-import subprocess
-import sys
+import json
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
 
 import torch
-from subjects import DEVELOPMENT_ROWS, SCORED_ROWS, cifar_rows, resnet56
 from torch import Tensor
 from torchvision.transforms import v2
 
 import tintproof
 from tintproof import Attack, Classifier
-from tintproof.attacks.channels import Grayscale
-from tintproof.cli.console import TerminalProgress
-from tintproof.data.imageset import ImageSet
-from tintproof.models.folder import read_shield
-from tintproof.report.figures import points, span
+from tintproof.data.batches import stream_pixels
+from tintproof.data.labels import LabelRules, model_labels
+from tintproof.data.pixel_cache import cached_pixels
+from tintproof.defense.budget import Budget
+from tintproof.defense.checkpoint import Checkpoints
+from tintproof.defense.classification import fit_network
+from tintproof.defense.loop import Trainer
+from tintproof.defense.recipe import resolve_recipe
+from tintproof.runtime.progress import SILENT
 from tintproof.runtime.randomness import Draws, seeded_torch
+from tintproof.runtime.ranks import Ranks
+
+WHITE_BALANCE = ["white-balance:kelvin=3000,tint=-0.015/0.015", "white-balance:kelvin=10000,tint=0.015"]
+LIGHTING = [*WHITE_BALANCE, "exposure:stops=-2/2", "gamma:power=0.5/2", "hue:degrees=-15/15", "saturation:factor=0.5/2"]
+COLUMNS = ("Clean", "Lighting", "Worst white balance", "Other slides", "Minutes")
 
 
 @dataclass(frozen=True)
@@ -48,119 +54,88 @@ class ColorJitter(Attack):
         return torch.stack(results)
 
 
-class GrayFirst(Classifier):
-    def forward(self, images: Tensor) -> Tensor:
-        return super().forward(Grayscale().apply(images, torch.empty(0)))
-
-
 @dataclass(frozen=True)
-class Bench:
-    data: Path
-    work: Path
-    development: bool
-    progress: TerminalProgress
-
-    @cached_property
-    def resnet56(self) -> Classifier:
-        return resnet56(self.data)
-
-    def test_rows(self, development: bool) -> ImageSet:
-        return cifar_rows(self.data, DEVELOPMENT_ROWS if development else SCORED_ROWS)
-
-    def made(self, name: str, make: Callable[[Path], object]) -> Path:
-        """Make something once, and note how long that took."""
-        if not (minutes := self.work / f"{name}.minutes").exists():
-            started = time.monotonic()
-            make(self.work / name)
-            minutes.write_text(f"{(time.monotonic() - started) / 60:.1f}")
-        return self.work / name
-
-    def hardened(self, name: str, start: Classifier | None = None, **options: object) -> Classifier:
-        # The audit that harden ends with is kept tiny, so that the time is the training's.
-        options |= {"eval_data": self.test_rows(development=True), "eval_limit": 16, "attacks": "bgr"}
-        data, progress = self.data / "cifar10", self.progress
-        make = lambda out: tintproof.harden(start or self.resnet56, data, out=out, progress=progress, **options)  # noqa: E731
-        return tintproof.load_model(self.made(name, make))
-
-    def trained(self) -> Classifier:
-        def train(out: Path) -> None:
-            tintproof.train("cifar_quicknet", self.data / "cifar10", out, progress=self.progress)
-
-        return tintproof.load_model(self.made("scratch", train))
-
-    def behind_new_shield(self, model: Classifier) -> Classifier:
-        """With a shield that starts from random weights and sees only CIFAR-10's training images."""
-
-        def fit(out: Path) -> None:
-            script = Path(__file__).with_name("make_shield.py")
-            arguments = [self.data / "cifar10", "--epochs", "10", "--out", out / "shield.safetensors"]
-            subprocess.run([sys.executable, script, *arguments], check=True)
-
-        shield = read_shield(self.made("new-shield", fit) / "shield.safetensors")
-        return Classifier(model.network, model.preprocessing, model.classes, shield=shield)
-
-    def behind_shipped_shield(self, name: str, model: Classifier | str) -> Classifier:
-        return tintproof.load_model(self.made(name, lambda out: tintproof.harden(model, out=out)))
-
-    def run(self, case: str) -> Path:
-        on_photos = case.startswith("photos")
-        run = self.work / ("development" if self.development and not on_photos else "scored") / case
-        if not (run / "report.json").exists():
-            images = self.data / "imagenet-photos" if on_photos else self.test_rows(self.development)
-            tintproof.audit(CASES[case][1](self), images, run, attacks="ccp-variable", trials=3, progress=self.progress)
-        return run
+class Subject:
+    model: Classifier
+    images: Path
+    other_slides: Path | None = None
 
 
-# Each case: the case that it is compared with, and how its model is made.
-CASES: dict[str, tuple[str | None, Callable[[Bench], Classifier | str]]] = {
-    "original": (None, lambda bench: bench.resnet56),
-    "gray": (
-        "original",
-        lambda bench: GrayFirst(bench.resnet56.network, bench.resnet56.preprocessing, bench.resnet56.classes),
-    ),
-    "jitter": ("original", lambda bench: bench.hardened("jitter", method="finetune", augment=ColorJitter())),
-    "shipped-shield": ("original", lambda bench: bench.behind_shipped_shield("shipped-shield", bench.resnet56)),
-    "new-shield": ("original", lambda bench: bench.behind_new_shield(bench.resnet56)),
-    "shield": ("original", lambda bench: bench.hardened("shield", method="shield")),
-    "finetune": ("original", lambda bench: bench.hardened("finetune", method="finetune")),
-    "both": ("original", lambda bench: bench.hardened("both", method="both")),
-    "both-then-worst": (
-        "original",
-        lambda bench: bench.hardened(
-            "both-then-worst", CASES["both"][1](bench), method="finetune", augment="ccp-worst:draws=4", epochs=1
-        ),
-    ),
-    "scratch": (None, Bench.trained),
-    "photos": (None, lambda bench: "resnet18.a1_in1k"),
-    "photos-shield": ("photos", lambda bench: bench.behind_shipped_shield("photos-shield", "resnet18.a1_in1k")),
-}
+def subject_named(data: Path, name: str) -> Subject:
+    if name == "groceries":
+        folder = data / "groceries"
+        model = tintproof.load_model(
+            "mobilenetv3_small_100", folder / "model.safetensors", config=folder / "model.toml"
+        )
+        return Subject(model, folder / "photos.zip")
+    folder, other = data / "malaria", {"blue": "pink", "pink": "blue"}[name]
+    model = tintproof.load_model(
+        f"{folder}/nets.py:build", folder / f"{name}.safetensors", config=folder / "model.toml"
+    )
+    return Subject(model, folder / f"{name}.zip", folder / f"{other}.zip")
 
 
-def table_row(bench: Bench, case: str) -> str:
-    report = tintproof.load_report(bench.run(case))
-    cells = [f"{points(each.accuracy)} ({span(each.ci95)})" for each in (report.clean, report.attacks["ccp-variable"])]
-    changes = ["", ""]
-    if baseline := CASES[case][0]:
-        comparison = tintproof.compare(bench.run(baseline), bench.run(case))
-        paired = comparison.clean, comparison.attacks["ccp-variable"]
-        changes = [f"{points(each.change, signed=True)} ({span(each.ci95, signed=True)})" for each in paired]
-    minutes = bench.work / f"{case}.minutes"
-    return " | ".join(["", case, *cells, *changes, minutes.read_text() if minutes.exists() else "", ""]).strip()
+def with_color_jitter(subject: Subject, seed: int, folder: Path) -> Classifier:
+    """The fine-tune that `harden` tries, with other recoloring, no front end, and no choice among candidates."""
+    teacher, model = (subject.model.working_copy(torch.device("cpu")) for _ in range(2))
+    images = tintproof.load_data(subject.images, "train")
+    labels = model_labels(images, LabelRules().match(images, model.class_spellings(), model.count_outputs()))
+    steps = Budget.of(model).steps(32, 60, 1200)
+    recipe = resolve_recipe("distill", {"min_steps": steps, "max_steps": steps})
+    trainer = Trainer(seed, torch.device("cpu"), Checkpoints(folder, Ranks()), SILENT)
+    pixels = stream_pixels(images, model.preprocessing.geometry(), None)
+    with cached_pixels(images.ids, labels, pixels, folder, SILENT) as cache:
+        fit_network(trainer, model, cache, recipe, [ColorJitter()], teacher)
+    return model
+
+
+def made(subject: Subject, way: str, seed: int) -> tuple[Classifier, str]:
+    """A refusal leaves the user with the model as given, and is scored as that."""
+    with TemporaryDirectory() as folder:
+        if way == "as-given":
+            return subject.model, ""
+        if way == "jitter":
+            return with_color_jitter(subject, seed, Path(folder)), ""
+        try:
+            allowed = way.partition("-")[2] or None
+            result = tintproof.harden(subject.model, subject.images, out=folder, seed=seed, max_clean_drop=allowed)
+        except tintproof.NoSafeModel as refusal:
+            return subject.model, f"Refused: {refusal}"
+        return result.model, " ".join([result.choice, *result.remarks])
+
+
+def measured(subject: Subject, way: str, seed: int) -> dict[str, object]:
+    started = time.monotonic()
+    model, choice = made(subject, way, seed)
+    minutes = (time.monotonic() - started) / 60
+    report = tintproof.audit(model, subject.images, attacks=[f"{attack},images=10000" for attack in LIGHTING])
+    levels = [level.accuracy * 100 for result in report.attacks.values() for level in result.sweep.levels]
+    other = subject.other_slides and tintproof.audit(model, subject.other_slides, attacks="bgr").clean.accuracy * 100
+    figures = report.clean.accuracy * 100, fmean(levels), min(levels[:3]), other, minutes
+    return dict(zip(COLUMNS, figures, strict=True)) | {"choice": choice}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("subjects", nargs="*", default=["blue", "pink", "groceries"])
+    parser.add_argument("--ways", nargs="+", default=["as-given", "harden", "harden-2%", "jitter"])
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--work", type=Path, default=Path("runs/hardening"))
-    parser.add_argument("--development", action="store_true")
     args = parser.parse_args()
 
     args.work.mkdir(parents=True, exist_ok=True)
-    with TerminalProgress() as progress:
-        bench = Bench(args.data, args.work, args.development, progress)
-        rows = [table_row(bench, case) for case in args.cases or CASES]
-    print("| Case | Clean | CCP | Change, clean | Change, CCP | Minutes |", "|---" * 6 + "|", *rows, sep="\n")
+    print("| Model | Way |", " | ".join(COLUMNS), "|\n" + "|---" * (2 + len(COLUMNS)) + "|")
+    for name in args.subjects:
+        subject = subject_named(args.data, name)
+        for way in args.ways:
+            files = [args.work / f"{name}-{way}-{seed}.json" for seed in range(1 if way == "as-given" else args.seeds)]
+            for seed, file in enumerate(files):
+                if not file.exists():
+                    file.write_text(json.dumps(measured(subject, way, seed)))
+            runs = [json.loads(file.read_text()) for file in files]
+            means = ["" if runs[0][key] is None else f"{fmean(run[key] for run in runs):.1f}" for key in COLUMNS]
+            print(f"| {name} | {way} | {' | '.join(means)} |", flush=True)
 
 
 if __name__ == "__main__":

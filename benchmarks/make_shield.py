@@ -13,13 +13,14 @@ import torch
 
 from tintproof import Preprocessing, load_data
 from tintproof.cli.console import TerminalProgress
-from tintproof.data.pixel_cache import PixelCache
+from tintproof.data.batches import stream_pixels
+from tintproof.data.pixel_cache import cached_pixels
 from tintproof.defense.checkpoint import Checkpoints
 from tintproof.defense.loop import Trainer
 from tintproof.defense.recipe import resolve_recipe
 from tintproof.defense.restoration import fit_shield
-from tintproof.models.checkpoints import write_weights
 from tintproof.models.shield import THUMBNAIL_SIDE, Shield
+from tintproof.models.weights import write_weights
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.runtime.ranks import Ranks
 
@@ -35,17 +36,19 @@ def main() -> None:
 
     started = time.monotonic()
     sets = [load_data(path, "train", labeled=False) for path in args.data]
-    recipe = resolve_recipe("shield", {"learning_rate": 0.004}, epochs=args.epochs)
+    recipe = resolve_recipe("shield", {"learning_rate": 0.004, "flip": True}, epochs=args.epochs)
     settings = {"data": [images.fingerprint for images in sets], "recipe": recipe.model_dump()}
-    checkpoints = Checkpoints(args.out.parent, settings, overwrite=False, ranks=Ranks())
+    checkpoints = Checkpoints(args.out.parent, Ranks())
+    checkpoints.begin(settings, overwrite=False)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with seeded_torch(SEED, "initial weights"):
         shield = Shield()
     prepare = Preprocessing(size=THUMBNAIL_SIDE, mean=0, std=1, interpolation="box").geometry()
-    with TerminalProgress() as progress:
-        thumbnails = PixelCache(sets, None, prepare, args.out.parent, None, progress)
+    ids = [image_id for images in sets for image_id in images.ids]
+    pixels = (image for images in sets for image in stream_pixels(images, prepare, None))
+    with TerminalProgress() as progress, cached_pixels(ids, None, pixels, args.out.parent, progress) as thumbnails:
         fit_shield(Trainer(SEED, torch.device("cpu"), checkpoints, progress), shield, thumbnails, recipe)
-    write_weights(shield, args.out)
+    write_weights(shield.state_dict(), args.out)
     checkpoints.discard()
     print(f"Wrote {args.out} in {(time.monotonic() - started) / 60:.1f} minutes.")
 

@@ -16,8 +16,8 @@ from subjects import cifar_rows, resnet56
 
 import tintproof
 from tintproof.attacks.color_searches import MixSearch, random_corners
-from tintproof.attacks.target import TargetModel
 from tintproof.attacks.search import SearchState
+from tintproof.attacks.target import TargetModel
 from tintproof.color.pixels import to_float, to_uint8
 from tintproof.data.batches import stream_batches
 from tintproof.report.figures import points, span
@@ -36,13 +36,13 @@ class RandomMix(MixSearch):
 
     corners: bool = False
 
-    def budget(self, oracle: TargetModel) -> int:
+    def budget(self, model: TargetModel) -> int:
         return self.steps + 1
 
-    def search(self, hunt: SearchState, draws: Draws) -> None:
+    def search(self, state: SearchState, draws: Draws) -> None:
         forks = [draws.fork(str(query)) for query in range(self.steps + 1)]
         positions = [random_corners(each) if self.corners else 2 * each.uniform(3, 3) - 1 for each in forks]
-        hunt.ask_each(self.matrices(torch.stack(positions, 1)))
+        state.ask_each(self.matrices(torch.stack(positions, 1)))
 
 
 def cell(result: AttackResult) -> str:

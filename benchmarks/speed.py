@@ -27,9 +27,9 @@ def audited(data: Path, photos: bool, run: Path, options: dict) -> float:
     from subjects import resnet56
 
     import tintproof
-    from tintproof.auditing.engine import Engine
+    from tintproof.models.engines import Engine
 
-    in_model, untimed = [0.0], Engine._run
+    in_model, untimed = [0.0], Engine.screened
 
     def timed(*arguments: object) -> torch.Tensor:
         started = time.perf_counter()
@@ -37,7 +37,7 @@ def audited(data: Path, photos: bool, run: Path, options: dict) -> float:
         in_model[0] += time.perf_counter() - started
         return logits
 
-    Engine._run = timed
+    Engine.screened = timed
     model = tintproof.load_model(PHOTO_MODEL) if photos else resnet56(data)
     report = tintproof.audit(model, data / ("imagenet-photos" if photos else "cifar10"), run, **options)
     print(f"{report.images:,} images, {report.provenance.engine!r}")

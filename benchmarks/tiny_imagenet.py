@@ -13,7 +13,8 @@ from tintproof.cli.console import TerminalProgress
 from tintproof.defense.train import Defense
 from tintproof.paper.study import RECIPES
 from tintproof.report.figures import points, span
-from tintproof.report.rows import Outcomes, RowReader
+from tintproof.report.rows import Outcomes
+from tintproof.report.run_folder import load_report, open_rows
 from tintproof.report.statistics import Estimate, difference, rate
 
 BACKBONE, RECIPE = "convnext_tiny.fb_in22k_ft_in1k", RECIPES / "tiny-imagenet-convnext.toml"
@@ -26,7 +27,7 @@ def outcomes(data: Path, work: Path, defense: Defense, progress: tintproof.Progr
         tintproof.train(BACKBONE, data, model, defense=defense, recipe=RECIPE, progress=progress)
     if not (run / "report.json").exists():
         tintproof.audit(model, data, run, attacks=ATTACK, resume=True, progress=progress)
-    return RowReader(run / "rows.parquet").outcomes(ATTACK)
+    return open_rows(run, load_report(run)).outcomes(ATTACK)
 
 
 def cell(estimate: Estimate, signed: bool = False) -> str:

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 from tintproof.cli import app
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # It would ask PyPI for its latest version when imported.
+sys.modules["openvino_telemetry"] = None  # Whichever library imports OpenVINO first, it reports nothing.
 
 
 @pytest.fixture

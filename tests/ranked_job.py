@@ -8,7 +8,7 @@ from pathlib import Path
 from toys import COLORS, PLAIN, Gains, color_model
 
 import tintproof
-from tintproof.auditing import loop
+from tintproof.auditing import run
 from tintproof.defense import loop as training_loop
 
 ATTACKS = ["ccp-fixed", "ccp-variable", "hue:images=12", "mix-search:eps=0.3,images=7", "universal-mix:images=9"]
@@ -40,7 +40,7 @@ def train(data, out, **options):
 
 def harden(data, out):
     model = tintproof.load_model(Gains(), preprocessing=PLAIN, classes=COLORS)
-    return tintproof.harden(model, data, out=out, method="finetune", attacks="bgr").model
+    return tintproof.harden(model, data, out=out, method="finetune", augment="exposure:stops=1", epochs=2).model
 
 
 def everything(data, out):
@@ -52,7 +52,7 @@ def everything(data, out):
 
 
 if __name__ == "__main__":
-    loop.SECONDS_BETWEEN_SAVES = training_loop.SECONDS_BETWEEN_CHECKPOINTS = 0
+    run.SECONDS_BETWEEN_SAVES = training_loop.SECONDS_BETWEEN_CHECKPOINTS = 0
     job, data, out = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     if job == "die-auditing":
         audit(data, out / "audit", progress=Dying(0))  # The first stage has no unit for it, and is saved.

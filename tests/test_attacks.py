@@ -28,13 +28,13 @@ def attacked(attack, rows=slice(None), trial=0):
 def proposed(attack, network, rows=slice(None)):
     if not isinstance(attack, Search):
         return attacked(attack, rows)
-    oracle = TargetModel(network, batch_size=4)
-    ready = attack.fitted([Batch(PIXELS.flip(-1), None, IDS)], oracle, Draws.keyed(0, "", 0, ["fit"]))
+    target = TargetModel(network, batch_size=4)
+    ready = attack.fitted([Batch(PIXELS.flip(-1), None, IDS)], target, Draws.keyed(0, "", 0, ["fit"]))
     targets = network(PIXELS / 255).argmax(1)
-    hunt = ready.run(PIXELS[rows], targets[rows], oracle, Draws.keyed(0, attack.name, 0, IDS[rows]))
-    assert 1 <= hunt.queries.min() <= hunt.queries.max() <= attack.budget(oracle)
-    result = attack.render(PIXELS[rows], hunt.worst)
-    assert (network(result / 255).argmax(1) != targets[rows]).tolist() == hunt.broken.tolist()
+    state = ready.run(PIXELS[rows], targets[rows], target, Draws.keyed(0, attack.name, 0, IDS[rows]))
+    assert 1 <= state.queries.min() <= state.queries.max() <= attack.budget(target)
+    result = attack.render(PIXELS[rows], state.worst)
+    assert (network(result / 255).argmax(1) != targets[rows]).tolist() == state.broken.tolist()
     return result
 
 

@@ -12,7 +12,6 @@ from toys import COLORS, PLAIN, read_rows, small_network, write_color_folders
 import tintproof
 from tintproof import Attack, InputError, audit, load_model, load_report, mix
 from tintproof.data import batches
-from tintproof.report.verdict import verdict_on
 
 
 def test_figures_that_can_be_worked_out_by_hand(model, colors):
@@ -181,24 +180,6 @@ def test_two_jobs_cannot_share_a_folder(model, colors, tmp_path):
         audit(model, colors, tmp_path / "run", progress=Intruder())
 
 
-@pytest.mark.parametrize(
-    ("per_class", "names", "attacks", "headline"),
-    [
-        (10, COLORS, ["bgr"], "breaks when colors shift"),
-        (70, COLORS, ["identity"], "holds up under the color shifts tested"),
-        (70, COLORS, ["identity", "ccp-variable"], "but breaks under harsher ones"),
-        (70, COLORS, ["identity", "fgsm:eps=255"], "holds up under the color shifts tested"),
-        (2, COLORS, ["identity"], "6 images cannot settle"),
-        (70, ("green", "blue", "red"), ["identity"], "Something is wrong with this set-up"),
-    ],
-)
-def test_verdicts(model, tmp_path, per_class, names, attacks, headline):
-    report = audit(model, write_color_folders(tmp_path, per_class, names), attacks=attacks)
-    assert headline in verdict_on(report).headline
-
-
-def test_a_shielded_model_is_not_told_to_get_a_shield(model, colors, tmp_path):
-    shielded = tintproof.harden(model, out=tmp_path / "shielded").model
-    before, after = (verdict_on(audit(each, colors, attacks="grayscale")).next_step for each in (model, shielded))
-    assert before.endswith("harden MODEL DATA --out FIXED")
-    assert after.endswith("harden MODEL DATA --method finetune --out FIXED")
+def test_an_unknown_keyword_is_refused(model, colors):
+    with pytest.raises(TypeError, match="no keyword 'attack'"):
+        audit(model, colors, attack="bgr")

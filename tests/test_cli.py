@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -28,7 +29,7 @@ def test_every_public_name_resolves():
 def test_audit_compare_and_perturb(cli, colors, tmp_path):
     output = cli("audit", *TOY, colors, "--out", tmp_path / "a", "--attack", "ccp-fixed:scale=1", "--bias", 30)
     assert "Preprocessing: 8x8 (bilinear, center crop of 100%), RGB in 0..1, mean (0, 0, 0), std (1, 1, 1)" in output
-    assert "This model breaks when colors shift." in output
+    assert output.startswith("Undecided: nothing that light or cameras do was tested.")
     assert tintproof.load_report(tmp_path / "a").attacks["ccp-fixed:scale=1"].settings["bias"] == 30
     assert "no clear difference" in cli("compare", tmp_path / "a", tmp_path / "a/report.json")
     assert (tmp_path / "a/compare.html").exists()
@@ -55,20 +56,21 @@ def test_attacks_lists_text_that_can_be_typed_back(cli):
 
 def test_train_harden_and_audit_the_folder(cli, colors, tmp_path):
     cli("train", "cifar_resnet20", colors, "--out", tmp_path / "m", "--epochs", 1, "--size", 8)
-    assert "Not audited" in cli("harden", tmp_path / "m", "--method", "shield", "--out", tmp_path / "h")
-    cli("audit", tmp_path / "h", colors, "--out", tmp_path / "run", "--attack", "bgr")
+    assert "your photos" in cli("harden", tmp_path / "m", "--out", tmp_path / "h", expect=2)
+    output = cli("harden", tmp_path / "m", colors, "--method", "shield", "--epochs", 1, "--out", tmp_path / "h")
+    cli(*shlex.split(output.splitlines()[-1])[1:-1], tmp_path / "run", "--attack", "bgr")
     assert tintproof.load_report(tmp_path / "run").provenance.model.shield
 
 
 def test_the_demo_shows_before_and_after(cli, tmp_path, monkeypatch):
     """With a tiny stand-in for the download."""
     create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **_: create("test_resnet"))
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **_: create("test_resnet").eval())
     monkeypatch.setattr("tintproof.cli.demo.TRIALS", 2)
     output = cli("demo", "--out", tmp_path)
     assert "4 images without labels" in output
     assert "resnet18.a1_in1k as published" in output.splitlines()
-    assert all((tmp_path / "audits" / page).exists() for page in ("before/report.html", "compare.html"))
+    assert all((tmp_path / page).exists() for page in ("before/report.html", "shielded/audits/compare.html"))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_the_demo_shows_before_and_after(cli, tmp_path, monkeypatch):
         ("audit TOY colors --device tpu", "--device tpu"),
         ("audit TOY colors --label-map red", "DATA_NAME=MODEL_NAME"),
         ("audit TOY colors --std 0", "std"),
-        ("audit TOY colors --suite all", "quick, standard, paper, full"),
+        ("audit TOY colors --suite all", "quick, camera, standard, paper, full"),
         ("audit TOY colors --max-drop grey=5%", "--max-drop names 'grey'"),
         ("audit TOY colors/red --min-accuracy 80%", "needs labeled images"),
         ("audit TOY colors --baseline empty", "not a finished run"),
@@ -136,7 +138,8 @@ def test_a_crash_never_exits_with_1(cli, tmp_path, monkeypatch):
 
 def test_resnet56_on_cifar10_gives_the_reference_values(cli, real_data, tmp_path):
     weights = real_data / "weights/resnet56-4bfd9763.th"
-    cli("audit", "cifar_resnet56", real_data / "cifar10", "--split", "test", "--weights", weights, "--out", tmp_path)
+    attacks = [f"--attack={name}" for name in ("ccp-variable", "ccp-fixed", "ccp-worst", "bgr", "grayscale")]
+    cli("audit", "cifar_resnet56", real_data / "cifar10", "--weights", weights, "--out", tmp_path, *attacks)
     report = json.loads((tmp_path / "report.json").read_text())
     accuracy = {key: result["accuracy"] * 100 for key, result in report["attacks"].items()}
     assert (report["images"], report["clean"]["accuracy"] * 100) == (10_000, pytest.approx(93.39, abs=0.03))

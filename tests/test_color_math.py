@@ -10,6 +10,7 @@ from torchvision.transforms.v2 import functional as tv
 from tintproof.attacks import parse_attack
 from tintproof.color.difference import ciede2000, mean_difference
 from tintproof.color.illuminants import white_point
+from tintproof.color.pixels import to_uint8
 from tintproof.color.spaces import to_lab
 from tintproof.runtime.randomness import Draws
 
@@ -123,4 +124,5 @@ def test_ciede2000():
     labs = color.rgb2lab(RGB), color.rgb2lab(other)
     theirs = colour.delta_E(*labs, method="CIE 2000")
     assert np.abs(ciede2000(*map(planar, labs))[0].numpy() - theirs).max() < 1e-3
-    assert mean_difference(planar(RGB), planar(other)).item() == pytest.approx(theirs.mean(), abs=0.01)
+    pixels = (to_uint8(planar(each)) for each in (RGB, other))
+    assert mean_difference(*pixels).item() == pytest.approx(theirs.mean(), abs=0.02)

@@ -2,7 +2,7 @@ import pytest
 from toys import COLORS, PLAIN, ChannelMeans, write_color_folders
 
 from tintproof import InputError, audit, compare, load_model
-from tintproof.report.changes import verdict_on_change
+from tintproof.report.changes import summary_of_change
 
 
 class BlindToBlue(ChannelMeans):
@@ -34,7 +34,7 @@ def test_shows_the_gain_and_the_class_that_paid_for_it(runs):
         "green": 0,
         "blue": -1,
     }
-    verdict = verdict_on_change(comparison)
+    verdict = summary_of_change(comparison)
     assert verdict.headline == "The model got worse on clean images, and better under bgr."
     assert "Classes that lost clean accuracy: blue." in verdict.details[-1]
 
@@ -55,7 +55,6 @@ def test_attacks_pair_on_settings_and_not_on_keys(runs):
     [
         ({}, {"seed": 1}, "--seed"),
         ({}, {"trials": 2}, "--trials"),
-        ({}, {"limit": 10}, "different images"),
         ({}, {"attacks": "grayscale"}, "no attack in common"),
         ({"attacks": "ccp-variable"}, {"attacks": "ccp-variable", "scale": 1}, "different settings"),
     ],
@@ -63,3 +62,10 @@ def test_attacks_pair_on_settings_and_not_on_keys(runs):
 def test_a_mismatch_is_refused(runs, first, second, message):
     with pytest.raises(InputError, match=message):
         compare(*runs(first, second))
+
+
+def test_other_images_under_the_same_names_are_refused(model, runs, tmp_path):
+    before, _ = runs()
+    audit(model, write_color_folders(tmp_path / "other", 20, first_seed=50), tmp_path / "c", attacks="bgr")
+    with pytest.raises(InputError, match="different images"):
+        compare(before, tmp_path / "c")

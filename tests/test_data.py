@@ -22,8 +22,8 @@ def test_splits_default_to_validation_and_can_be_named(tmp_path):
         write_color_folders(tmp_path / split, count)
     assert (load_data(tmp_path).split, len(load_data(tmp_path))) == ("val", 6)
     assert load_data(tmp_path, "train").ids[0] == "train/blue/0.png"
-    with pytest.raises(InputError, match=r"no split 'dev'. Pass --split with one of 'test', 'train', 'val'"):
-        load_data(tmp_path, "dev")
+    with pytest.raises(InputError, match=r"no split 'extra'. Pass --split with one of 'test', 'train', 'val'"):
+        load_data(tmp_path, "extra")
 
 
 def test_a_class_named_train_is_not_a_split(tmp_path):
@@ -52,6 +52,7 @@ def test_a_file_name_that_is_not_text(model, colors):
     except OSError:
         pytest.skip("this file system takes only valid names")
     assert audit(model, colors, attacks="bgr").images == 31
+    assert "red/caf%E9.png" in load_data(colors).ids
 
 
 def test_parquet_shards_form_one_split_and_any_rows_can_be_read(tmp_path):

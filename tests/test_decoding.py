@@ -4,8 +4,9 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
-from toys import png, read_rows, tinted
+from toys import color_model, png, read_rows, tinted
 
 from tintproof import InputError, audit, load_data
 from tintproof.data import decoding
@@ -25,6 +26,45 @@ def test_decoding_policy(tmp_path):
     for name in ("deep.png", "deep.pgm"):
         Image.fromarray(np.full((1, 1), 100 * 257, np.uint16)).save(tmp_path / name)
         assert decode(tmp_path / name, "").getpixel((0, 0)) == (100, 100, 100)
+
+
+def test_prepare_gives_the_pixels_that_an_audit_sees(tmp_path):
+    photo = np.random.default_rng(0).integers(1, 256, (8, 8, 3), dtype=np.uint8)
+    (tag := Image.Exif())[0x0112] = 6
+    Image.fromarray(photo).save(tmp_path / "sideways.png", exif=tag)
+    Image.fromarray(photo).save(tmp_path / "sideways.tif", exif=tag)
+    Image.fromarray(photo * 0).save(tmp_path / "clear.png", transparency=(0, 0, 0))
+    tifffile.imwrite(tmp_path / "deep.tif", photo.astype(np.uint16) * 257, photometric="rgb")
+    expected = {
+        "sideways.png": np.rot90(photo, -1),
+        "sideways.tif": np.rot90(photo, -1),
+        "clear.png": 255,
+        "deep.tif": photo,
+    }
+    for name, pixels in expected.items():
+        for picture in (Image.open(tmp_path / name), decode(tmp_path / name, name)):
+            assert ((color_model().prepare(picture) * 255).round().permute(1, 2, 0).numpy() == pixels).all(), name
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zlib"}, {"byteorder": ">"}])
+def test_twelve_bits_in_sixteen_are_refused_until_named_and_then_keep_every_level(tmp_path, options):
+    samples = np.random.default_rng(0).integers(4096, size=(8, 8, 3), dtype=np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", samples, photometric="rgb", **options)
+    with pytest.raises(InputError, match=r"a\.tif.*--bit-depth 12"):
+        audit(color_model(), tmp_path, attacks="bgr", skip_unreadable=True)
+    images = load_data(tmp_path, bit_depth=12)
+    assert (np.asarray(images.decode(tmp_path / "a.tif", "")) == np.rint(samples / 4095 * 255)).all()
+
+    tifffile.imwrite(tmp_path / "b.tif", samples * 16, photometric="rgb")  # Beside this one, the first is just dark.
+    assert np.asarray(load_data(tmp_path).decode(tmp_path / "a.tif", "")).max() == 16
+
+
+def test_odd_exif_blocks_leave_the_pixels_readable(tmp_path):
+    entries = [(0x0112, 3, 1, b"\6\0\0\0"), (282, 2, 3, b"72\0\0")]  # Turned, with a resolution in text.
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + b"".join(struct.pack("<HHI4s", *each) for each in entries)
+    for name, block, size in (("a.jpg", odd + bytes(4), (4, 6)), ("b.png", b"Exif\0\0junk junk", (6, 4))):
+        Image.new("RGB", (6, 4)).save(tmp_path / name, exif=block)
+        assert decode(tmp_path / name, name).size == size
 
 
 def test_awkward_files_give_the_right_pixels(real_data):

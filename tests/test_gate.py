@@ -46,7 +46,7 @@ def test_a_sweep_is_held_to_its_worst_level(run):
     assert (check.subject, check.value) == ("hue:degrees=1/120 at +120°", 1)
 
 
-@pytest.mark.parametrize(("attack", "limit"), [("identity", "3%"), ("bgr", "74%")])
+@pytest.mark.parametrize(("attack", "limit"), [("exposure:stops=-1", "3%"), ("bgr", "74%")])
 def test_the_number_of_images_that_it_asks_for_is_about_right(model, data, attack, limit):
     (check,) = gate(audit(model, data, attacks=attack, limit=45), max_drop=limit).checks
     assert check.outcome == "undecided"
@@ -78,6 +78,13 @@ def test_names_stay_text_in_markdown(model, colors):
     model.name = "[a](b) <img> | *c*"
     summary = markdown(gate(audit(model, colors, attacks="bgr"), max_drop=0.05))
     assert summary.startswith(r"### tintproof: \[a\](b) \<img\> \| \*c\*")
+
+
+def test_a_summary_holds_no_paths(model, colors):
+    model.name = "/home/someone/nets.py:build (last.pt)"
+    assert markdown(gate(audit(model, colors, attacks="bgr"), max_drop=0.05)).startswith(
+        "### tintproof: nets.py:build ("
+    )
 
 
 def test_the_gate_runs_without_torch(run):

@@ -1,132 +1,270 @@
+"""harden fixes what the audit found, and never hands back a worse model."""
+
 import copy
+import io
 import json
+import shlex
 
 import numpy as np
 import onnxruntime
 import pytest
-import timm
 import torch
+from PIL import Image
+from test_cli import TOY
 from test_training import StopAt
-from toys import COLORS, PLAIN, small_network, write_color_folders, write_parquet
+from torch import nn
+from toys import COLORS, PLAIN, Lamp, lamp_model, shielded, small_network, write_color_folders, write_lamp_folders
 
-from tintproof import InputError, export, harden, load_data, load_model, load_report
+from tintproof import (
+    InputError,
+    NoSafeModel,
+    Preprocessing,
+    audit,
+    compare,
+    export,
+    harden,
+    load_data,
+    load_model,
+    load_report,
+)
 from tintproof.data.sources import open_data
 from tintproof.defense import loop
-from tintproof.defense.evaluation import divide
-from tintproof.models.folder import read_shield
-from tintproof.models.shield import SHIPPED_SHIELD
+from tintproof.defense.division import Divider
+from tintproof.defense.recipe import Recipe
+from tintproof.models.classes import CIFAR10
+from tintproof.models.front_end import FrontEnd, shipped_shield
+from tintproof.options import Running, Selection
+from tintproof.runtime.ranks import Ranks
 
 IMAGES = torch.rand(7, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-QUICK = {"attacks": "bgr", "batch_size": 8, "device": "cpu"}
+EXPOSURE = "exposure:stops=-2/2"
 
 
 def same(one, other):
     return all(torch.equal(value, other.state_dict()[key]) for key, value in one.state_dict().items())
 
 
+def at_most(steps, monkeypatch):
+    planned = Recipe.steps
+    monkeypatch.setattr(Recipe, "steps", lambda recipe, per_epoch: min(steps, planned(recipe, per_epoch)))
+
+
 @pytest.fixture
-def custom():
-    torch.manual_seed(0)
-    return load_model(small_network().eval(), preprocessing=PLAIN, classes=COLORS)
+def briefly(monkeypatch):
+    at_most(3, monkeypatch)
 
 
-def test_the_shipped_shield_needs_no_data_and_says_so(custom, tmp_path):
-    result = harden(custom, out=tmp_path / "m")
+@pytest.fixture(scope="module")
+def lamps(tmp_path_factory):
+    root = tmp_path_factory.mktemp("private-photos")
+    for seed, split in enumerate(("train", "test")):
+        write_lamp_folders(root / split, 50, seed)
+    return root
+
+
+@pytest.fixture(scope="module")
+def fixed(lamps, tmp_path_factory):
+    """A model without gradients, hardened from its audit."""
+    folder = tmp_path_factory.mktemp("fixed")
+    model = load_model(lambda images: Lamp()(images).detach(), preprocessing=PLAIN, classes="dim,bright")
+    audit(model, lamps, folder / "run", attacks=EXPOSURE)
+    with pytest.MonkeyPatch.context() as patch:
+        at_most(200, patch)
+        return model, harden(model, lamps, out=folder / "m", from_run=folder / "run"), folder / "m"
+
+
+def test_it_wins_back_what_the_audit_found_and_keeps_the_clean_answers(fixed):
+    _, result, folder = fixed
+    change = result.comparison.attacks[EXPOSURE]
+    assert (change.before, result.comparison.clean.after, change.after > 0.9) == (0.5, 1, True)
+    (trained_against,) = json.loads((folder / "tintproof.json").read_text())["provenance"]["attacks"]
+    heaviest = {name for name, weight in trained_against["weights"].items() if weight > 0.1}
+    assert heaviest == {f"{EXPOSURE} at {stops} stops" for stops in ("-2", "+2")}
+    assert "white-balance" in result.comparison.attacks
+
+
+def test_its_folder_holds_no_pictures_paths_or_file_names_and_its_audits_still_pair(fixed, lamps, tmp_path):
+    _, result, folder = fixed
+    for path in filter(lambda path: path.suffix in (".json", ".html"), folder.rglob("*")):
+        text = path.read_text("utf-8")
+        assert not any(secret in text for secret in (str(lamps.parent), "/9j/", ".png")), path
+    audit(result.model, lamps, tmp_path / "again", attacks=EXPOSURE)
+    assert compare(folder / "audits/after", tmp_path / "again").attacks[EXPOSURE].change == 0
+
+
+def test_a_later_audit_recognizes_the_training_images_and_does_not_send_it_in_circles(fixed, lamps):
+    function, _, folder = fixed
+    model = load_model(function, folder)
+    seen, unseen = (audit(model, lamps, attacks="gamma:power=0.2", split=split) for split in ("train", "test"))
+    assert ([finding.code for finding in seen.findings], unseen.findings) == (["seen-in-training"], [])
+    assert (unseen.verdict.outcome, "gate" in unseen.verdict.command) == ("breaks", True)
+
+
+def test_hardening_again_builds_on_the_front_end_that_is_there(fixed, lamps, tmp_path, briefly):
+    first = fixed[1].model
+    with pytest.raises(InputError, match="hardened already"):
+        harden(first, out=tmp_path / "none")
+    again = harden(first, lamps, out=tmp_path / "m", method="shield", augment=EXPOSURE, max_clean_drop="20%")
+    assert again.comparison.attacks[EXPOSURE].after > 0.75
+    both = harden(first, lamps, out=tmp_path / "both", method="shield", augment="bgr", max_clean_drop="45%").model
+    assert same(FrontEnd.of(both.shield).corrector, first.shield)
+    assert torch.allclose(load_model(fixed[0], tmp_path / "both")(IMAGES), both(IMAGES), atol=1e-5)
+
+
+def test_a_corrector_and_a_shield_export_to_onnx_with_the_same_answers(fixed, tmp_path):
+    model = load_model(
+        Lamp(), preprocessing={"size": (40, 52), "mean": 0.1, "std": (0.8, 0.9, 1)}, classes="dim,bright"
+    )
+    model.shield = FrontEnd(shipped_shield(), fixed[1].model.shield).module()
+    path = export(model, tmp_path / "deploy/model.onnx")
+    session, images = onnxruntime.InferenceSession(path), nn.functional.interpolate(IMAGES, (40, 52), mode="bilinear")
+    for batch in (images, images[:1] / 4, images.mean(1, keepdim=True).repeat(1, 3, 1, 1)):
+        assert np.allclose(session.run(None, {"images": batch.numpy()})[0], model(batch).detach(), atol=1e-3)
+    assert (list(path.parent.iterdir()), b"site-packages" in path.read_bytes()) == ([path], False)
+    with pytest.raises(InputError, match="--overwrite"):
+        export(model, path)
+
+
+def test_without_data_only_the_classes_that_the_shipped_shield_knows(model, tmp_path):
+    with pytest.raises(InputError, match="Give some of your photos"):
+        harden(model, out=tmp_path / "m")
+    result = harden(
+        load_model(lambda images: images.flatten(1)[:, :10], preprocessing=PLAIN, classes=CIFAR10), out=tmp_path / "m"
+    )
     assert (result.comparison, result.note.startswith("Not audited")) == (None, True)
-    assert same(result.model.shield, read_shield(SHIPPED_SHIELD))
-    with pytest.raises(InputError, match="needs training images"):
-        harden(custom, out=tmp_path / "n", method="finetune")
+    assert same(result.model.shield, shipped_shield())
 
 
 @pytest.mark.parametrize("method", ["shield", "finetune", "both"])
-def test_each_method_changes_its_own_part_and_never_the_source(custom, colors, tmp_path, method):
-    before = copy.deepcopy(custom)
-    result = harden(custom, colors, out=tmp_path / "m", method=method, **QUICK)
-    assert same(custom, before)
-    assert custom.shield is None
-    assert same(result.model.network, before.network) == (method == "shield")
-    assert (result.model.shield is None) == (method == "finetune")
-    assert method == "finetune" or not same(result.model.shield, read_shield(SHIPPED_SHIELD))
-
-    reloaded = load_model("toys:small_network", tmp_path / "m")
-    assert torch.allclose(reloaded(IMAGES), result.model(IMAGES), atol=1e-5)
+def test_each_method_changes_its_own_part_and_never_the_source(lamps, tmp_path, method, briefly):
+    model = lamp_model()
+    before = copy.deepcopy(model)
+    result = harden(model, lamps, out=tmp_path / "m", method=method, eval_limit=20)
+    assert (same(model, before), model.shield) == (True, None)
+    assert same(result.model.network, before.network) == ("fine-tune" not in result.choice)
+    assert (result.model.shield is None, any("fine-tune" in trial.name for trial in result.trials)) == (
+        method == "finetune",
+        method != "shield",
+    )
+    reloaded = load_model("toys:Lamp", tmp_path / "m")
     assert load_report(tmp_path / "m/audits/after").provenance.model.fingerprint == reloaded.fingerprint()
-    assert result.note in result.page.read_text("utf-8")
-    with pytest.raises(InputError, match=r"package.module:factory --weights"):
-        load_model(tmp_path / "m")
 
 
-def test_a_timm_model_becomes_a_folder_that_loads_by_itself(tmp_path):
-    source = load_model(timm.create_model("test_resnet", num_classes=3).eval(), preprocessing=PLAIN, classes=COLORS)
-    hardened = harden(source, out=tmp_path / "m").model
-    assert torch.allclose(load_model(tmp_path / "m")(IMAGES), hardened(IMAGES), atol=1e-5)
-    with pytest.raises(InputError, match="which is an input"):
-        harden(tmp_path / "m", out=tmp_path / "m", overwrite=True)
-
-
-def test_a_timm_model_edited_by_hand_is_stored_as_weights(tmp_path):
-    network = timm.create_model("test_resnet", num_classes=3)
-    network.act1 = torch.nn.Tanh()
-    harden(load_model(network, preprocessing=PLAIN), out=tmp_path / "m")
-    assert json.loads((tmp_path / "m/tintproof.json").read_text())["base"] == "weights"
-
-
-def test_without_labels_a_finetune_learns_the_originals_clean_answers(tmp_path):
-    linear = torch.nn.Linear(3, 3)
-    linear.load_state_dict({"weight": 10 * torch.eye(3), "bias": torch.zeros(3)})
-    network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), linear)
-    reds = write_color_folders(tmp_path / "data", 60, ["red"]) / "red"
-    recipe = {"optimizer": "adamw", "learning_rate": 0.5, "epochs": 10}
-    model = load_model(network, preprocessing=PLAIN)
-    result = harden(model, reds, out=tmp_path / "m", method="finetune", augment="bgr", recipe=recipe, **QUICK)
-    assert (result.comparison.attacks["bgr"].before, result.comparison.attacks["bgr"].after) == (1, 0)
-    assert result.comparison.clean_answers_changed == 0
-
-
-def test_resuming_inside_either_stage_ends_with_the_same_weights(custom, colors, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
-    options = {"method": "both", "epochs": 2, **QUICK}
-    straight = harden(custom, colors, out=tmp_path / "straight", **options).model
-    for steps in (4, 8):
+def test_the_shield_really_trains_on_what_is_named(lamps, tmp_path, briefly):
+    options = {"method": "shield", "max_clean_drop": "100%", "eval_limit": 10}
+    for name in ("bgr", "grayscale"):
         with pytest.raises(KeyboardInterrupt):
-            harden(custom, colors, out=tmp_path / "m", progress=StopAt(steps), **options)
-    assert same(harden(custom, colors, out=tmp_path / "m", progress=StopAt(5), **options).model, straight)
+            harden(lamp_model(), lamps, out=tmp_path / name, augment=name, progress=StopAt(3), **options)
+    one, other = (torch.load(tmp_path / name / ".checkpoints/shield.pt")["module"] for name in ("bgr", "grayscale"))
+    assert not torch.equal(one["outputs.weight"], other["outputs.weight"])
+    with pytest.raises(InputError, match="No color correction can undo 'noise'"):
+        harden(lamp_model(), lamps, out=tmp_path / "m", augment="noise", **options)
+
+
+SHY = ["toys:ShyOfBlue", *TOY[1:], "--method", "finetune", "--augment", "exposure:stops=-2"]
+
+
+@pytest.fixture
+def eager(tmp_path):
+    (tmp_path / "r.toml").write_text("learning_rate = 0.2\nepochs = 10\ncolor_share = 1\ndistillation = 0")
+    return [write_color_folders(tmp_path / "data", 30), "--recipe", tmp_path / "r.toml", "--out", tmp_path / "m"]
+
+
+def test_a_fine_tune_that_moves_the_clean_outputs_too_far_is_blended_back(cli, eager, tmp_path):
+    assert "blended with the original" in cli("harden", *SHY, *eager)
+    assert -3.5 < load_model("toys:ShyOfBlue", tmp_path / "m").network.bias[2] < -1.5
+
+
+def test_a_refusal_writes_nothing_exits_with_1_and_offers_the_trade(cli, eager, tmp_path):
+    output = cli("harden", *SHY, *eager, "--max-clean-drop", "0%", expect=1)
+    assert "points of clean accuracy to win" in " ".join(output.split())
+    assert not (tmp_path / "m").exists()
+    (command,) = (shlex.split(line) for line in output.splitlines() if "tintproof harden" in line)
+    assert "Audit it" in cli(*command[1:])
+
+
+def test_a_model_that_nothing_hurts_is_left_alone(model, colors, tmp_path):
+    audit(model, colors, tmp_path / "run", attacks="exposure:stops=-1")
+    with pytest.raises(NoSafeModel, match="nothing to fix"):
+        harden(model, colors, out=tmp_path / "m", from_run=tmp_path / "run")
+    with pytest.raises(InputError, match="leave out --from"):
+        harden(shielded(model), colors, out=tmp_path / "m", from_run=tmp_path / "run")
+
+
+def test_clear_harm_on_the_test_split_stops_the_model(lamps, tmp_path):
+    """The training labels are all `bright`, which the held-out part of them rewards."""
+    images = load_data(lamps, "train")
+    mislabeled = [(Image.open(file), "bright") for file in images.encoded()]
+    options = {
+        "method": "finetune",
+        "augment": "bgr",
+        "recipe": {"optimizer": "adam", "learning_rate": 0.5, "epochs": 20},
+    }
+    mislabeled.append((Image.new("RGB", (8, 8)), "dim"))
+    with pytest.raises(NoSafeModel, match=r"kept for the report.*loses 50\.0 points on clean images"):
+        harden(lamp_model(), mislabeled, eval_data=load_data(lamps, "test"), out=tmp_path / "m", **options)
+    assert not (tmp_path / "m").exists()
+
+
+def test_a_shift_that_changes_the_label_is_left_out_and_named(colors, model, tmp_path, monkeypatch):
+    at_most(60, monkeypatch)
+    data = write_color_folders(tmp_path / "data", 30)
+    result = harden(model, data, out=tmp_path / "m", method="shield", augment=["hue:degrees=120", "exposure:stops=-2"])
+    assert result.remarks[0].startswith("Left out hue:degrees=120 at +120°")
+    assert not any("exposure" in remark for remark in result.remarks)
+    assert result.comparison.clean.after == 1
+
+
+class SoftmaxInEvaluation(nn.Linear):
+    def forward(self, images):
+        logits = super().forward(images.mean((2, 3)))
+        return logits if self.training else logits.softmax(1)
+
+
+def test_a_head_that_differs_in_training_is_tuned_as_it_is_deployed(tmp_path):
+    head = SoftmaxInEvaluation(3, 3).eval()
+    head.load_state_dict({"weight": 4 * torch.eye(3), "bias": torch.tensor([-1.5, -1.5, -4.5])})
+    model, data = load_model(head, preprocessing=PLAIN, classes=COLORS), write_color_folders(tmp_path / "data", 60)
+    recipe = {"learning_rate": 0.05, "epochs": 15, "distillation": 0}
+    result = harden(model, data, out=tmp_path / "m", method="finetune", augment="exposure:stops=1", recipe=recipe)
+    assert (result.comparison.clean.before < 0.8, result.comparison.clean.after) == (True, 1)
+
+
+def test_resuming_inside_any_stage_ends_with_the_same_weights(colors, tmp_path, monkeypatch, briefly):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    torch.manual_seed(0)
+    model = load_model(small_network().eval(), preprocessing=PLAIN, classes=COLORS)
+    options = {"method": "both", "augment": ["bgr", "exposure:stops=1"], "max_clean_drop": "100%"}
+    straight = harden(model, colors, out=tmp_path / "straight", **options).model
+    for steps in (2, 3, 3, 3):
+        with pytest.raises(KeyboardInterrupt):
+            harden(model, colors, out=tmp_path / "m", progress=StopAt(steps), **options)
+    assert same(harden(model, colors, out=tmp_path / "m", progress=StopAt(2), **options).model, straight)
 
 
 def divided(data, eval_data=None):
-    return divide(open_data(data), None, eval_data and open_data(eval_data), 0, lambda images: images)
+    divider = Divider(Preprocessing(size=32, mean=0, std=1).geometry(), Selection(), Running(), Ranks())
+    return divider.divide(open_data(data), eval_data and open_data(eval_data), None, may_hold_out=True)
 
 
-def test_audits_on_the_datas_own_split(tmp_path):
-    write_parquet(tmp_path / "train.parquet", [0, 1, 2] * 2)
-    write_parquet(tmp_path / "test.parquet", [0, 1, 2], first_seed=50)
-    division = divided(tmp_path)
-    assert (division.training.split, len(division.training), division.evaluation.split) == ("train", 6, "test")
+def test_it_chooses_on_the_validation_split_and_reports_on_the_test_split(tmp_path):
+    for seed, split in enumerate(("train", "val", "test")):
+        write_color_folders(tmp_path / split, first_seed=100 * seed)
+    training, choosing, report, is_unseen, _ = divided(tmp_path)
+    assert (len(training), choosing.split, report.split, is_unseen) == (30, "val", "test", True)
 
 
-def test_holds_images_out_and_says_that_the_model_may_have_seen_them(colors):
-    division = divided(colors)
-    assert sorted([*division.training.ids, *division.evaluation.ids]) == load_data(colors).ids
-    assert (len(division.evaluation), "may have seen" in division.note) == (6, True)
+def test_without_splits_it_holds_images_out_and_says_that_the_model_may_have_seen_them(colors):
+    training, choosing, report, is_unseen, note = divided(colors)
+    assert sorted([*training.ids, *choosing.ids, *report.ids]) == load_data(colors).ids
+    assert (len(report), is_unseen, "may have seen" in note) == (6, False, True)
 
 
-def test_never_trains_on_an_image_that_it_audits_on(colors, tmp_path):
-    division = divided(colors, write_color_folders(tmp_path / "copies", 4))
-    assert (len(division.training), division.training.passed_over) == (18, {"also among the audited images": 12})
+def test_it_never_trains_on_a_copy_of_an_image_that_it_reports_on(tmp_path):
+    data, copies = write_color_folders(tmp_path / "data", 6, size=32), []
+    for file in list(load_data(data).encoded())[::2]:
+        Image.open(file).resize((48, 48)).save(resaved := io.BytesIO(), "JPEG", quality=85)
+        copies.append(Image.open(resaved))
+    assert divided(data, copies).training.passed_over == {"also among the audited images": 9}
     with pytest.raises(InputError, match="too few images"):
-        divided(colors, colors)
-
-
-def test_onnx_gives_the_same_answers_at_any_batch_size(custom, tmp_path):
-    resized = load_model(custom, preprocessing={"size": (40, 52), "mean": 0.4, "std": (0.2, 0.3, 0.4)})
-    model = harden(resized, out=tmp_path / "m").model
-    path = export(model, tmp_path / "deploy/model.onnx")
-    session = onnxruntime.InferenceSession(path)
-    images = torch.nn.functional.interpolate(IMAGES, (40, 52), mode="bilinear")
-    for batch in (images, images[:1], images.mean(1, keepdim=True).repeat(1, 3, 1, 1)):
-        assert np.allclose(session.run(None, {"images": batch.numpy()})[0], model(batch).detach(), atol=1e-4)
-    assert json.loads(session.get_modelmeta().custom_metadata_map["tintproof"])["classes"] == list(COLORS)
-    assert list(path.parent.iterdir()) == [path]
-    assert b"site-packages" not in path.read_bytes()
-    with pytest.raises(InputError, match="--overwrite"):
-        export(model, path)
+        divided(data, data)

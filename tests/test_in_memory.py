@@ -53,6 +53,7 @@ def test_a_dataset_that_would_mislead_is_refused(colors, transform, message):
     ("data", "message"),
     [
         (ARRAY.astype(float), r"floats in 0\.\.1"),
+        (ARRAY / 255 / 8 - 0.05, "do not center"),
         (TENSOR.numpy(), r"arrays \(H, W, 3\)"),
         ((ARRAY, np.eye(3)), "argmax"),
         ((ARRAY, LABELS[:2]), "3 images and 2 labels"),

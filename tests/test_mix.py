@@ -67,6 +67,12 @@ def test_clips_of_a_batch_each_take_one_matrix():
     assert torch.equal(mix(clips, WEIGHTS)[:, 1], mix(TENSOR, WEIGHTS))
 
 
+def test_the_overshoot_of_resampling_is_not_taken_for_centering():
+    enlarged = torch.nn.functional.interpolate(TENSOR / 255, scale_factor=3, mode="bicubic")
+    assert enlarged.min() < -0.05
+    assert mix(enlarged, WEIGHTS).shape == enlarged.shape
+
+
 def test_empty_batch():
     assert mix(torch.zeros(0, 3, 4, 4), torch.zeros(0, 3, 3)).shape == (0, 3, 4, 4)
 
@@ -91,6 +97,7 @@ def test_autocast_changes_nothing():
     [
         (TENSOR.float(), WEIGHTS, "divide 0..255 floats"),
         ((TENSOR / 255 - 0.5) / 0.2, WEIGHTS, "before normalizing"),
+        (TENSOR / 255 - 0.45, WEIGHTS, "centering"),
         (TENSOR.long(), WEIGHTS, "uint8"),
         (TENSOR.numpy(), WEIGHTS, r"\(\.\.\., H, W, 3\)"),
         (torch.from_numpy(PIXELS), WEIGHTS, r"\(\.\.\., 3, H, W\)"),

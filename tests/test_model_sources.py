@@ -11,7 +11,7 @@ import torchvision
 import transformers
 from onnx import TensorProto, helper
 from torch import nn
-from toys import COLORS, PLAIN, ChannelMeans, accuracy, seeded_network, tinted
+from toys import COLORS, PLAIN, ChannelMeans, accuracy, seeded_network, shielded, stored, tinted
 
 from tintproof import InputError, audit, export, harden, load_model
 from tintproof.models.classes import imagenet_classes
@@ -46,7 +46,7 @@ def test_transformers(tmp_path, colors, family):
     assert torch.allclose(logits_for(model), expected, atol=1e-4)
     assert model.classes == COLORS
 
-    tuned = harden(model, colors, out=tmp_path / "h", method="finetune", epochs=1, attacks="bgr").model
+    tuned = harden(model, colors, out=tmp_path / "h", method="finetune", epochs=1, max_clean_drop="100%").model
     network = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "h")
     inputs = transformers.AutoImageProcessor.from_pretrained(tmp_path / "h")(PICTURES, return_tensors="pt")
     for each in (tuned, load_model(tmp_path / "h")):
@@ -62,7 +62,7 @@ def test_torchvision(tmp_path):
     preset = torchvision.models.ShuffleNet_V2_X0_5_Weights.IMAGENET1K_V1.transforms()
     inputs = model.network_input(torch.stack([model.prepare(picture) for picture in PICTURES]))
     assert torch.allclose(inputs, torch.stack([preset(picture) for picture in PICTURES]), atol=1e-5)
-    harden(model, out=tmp_path / "h")
+    stored(shielded(model), tmp_path / "h")
     assert torch.equal(load_model(tmp_path / "h").network(inputs), network(inputs))
 
 
@@ -161,12 +161,12 @@ def test_onnx_is_searched_by_queries_shielded_and_exported_as_one_file(tmp_path,
     assert audit(model, colors, attacks="mix-search:eps=0.3").attacks["mix-search:eps=0.3"].accuracy == 0
     with pytest.raises(InputError, match="--method shield"):
         harden(model, colors, out=tmp_path / "h", method="finetune")
-    shielded = harden(model, out=tmp_path / "h").model
+    hardened = harden(model, colors, out=tmp_path / "h", method="shield", epochs=1).model
     session = onnxruntime.InferenceSession(export(tmp_path / "h", tmp_path / "one.onnx"))
     (scores,) = session.run(None, {"images": IMAGES[:2].numpy()})
-    assert scores == pytest.approx(shielded(IMAGES[:2]).detach().numpy(), abs=0.05)
+    assert scores == pytest.approx(hardened(IMAGES[:2]).detach().numpy(), abs=0.05)
     assert json.loads(session.get_modelmeta().custom_metadata_map["tintproof"])["classes"] == list(COLORS)
-    assert torch.allclose(load_model(tmp_path / "one.onnx")(IMAGES), shielded(IMAGES), atol=0.05)
+    assert torch.allclose(load_model(tmp_path / "one.onnx")(IMAGES), hardened(IMAGES), atol=0.05)
 
 
 def test_a_float_onnx_file_is_never_assumed_to_be_imagenets(tmp_path):

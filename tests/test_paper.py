@@ -7,10 +7,10 @@ import timm
 import torch
 from toys import write_color_folders
 
-from tintproof import InputError, audit, load_data, load_model, load_report, reproduce, train
+from tintproof import InputError, audit, load_model, load_report, reproduce, train
 from tintproof.defense import starting_point
 from tintproof.defense.distortion import distort
-from tintproof.defense.recipe import Distortion
+from tintproof.defense.recipe import Distortion, resolve_recipe
 from tintproof.models.architectures import build_network
 from tintproof.models.timm_models import describe_timm
 from tintproof.paper import reproduce as reproducing
@@ -72,7 +72,7 @@ def unpublished(monkeypatch):
 def test_every_recipe_trains_and_is_audited(dataset, model, tmp_path, unpublished):
     (job,) = plan_jobs(dataset, "paper", [model], ["ccp"])
     assert plan_jobs(dataset, "quick", [model])[0].recipe.epochs < job.recipe.epochs
-    data, recipe = write_color_folders(tmp_path / "data", 1), job.recipe.model_copy(update={"max_steps": 2})
+    data, recipe = write_color_folders(tmp_path / "data", 1), job.recipe.model_copy(update={"max_steps": 1})
     trained = train(job.architecture, data, tmp_path / "m", recipe=recipe, preprocessing={"size": 32})
     report = audit(trained, data, attacks="ccp-variable")
     assert (report.images, "nan-outputs" in [finding.code for finding in report.findings]) == (3, False)
@@ -113,8 +113,10 @@ def test_a_head_starts_from_the_published_rows_of_its_classes(tmp_path, monkeypa
     network = timm.create_model("test_resnet.r160_in1k")
     rows = network.get_classifier().weight[[1, 0]].clone()
     monkeypatch.setattr(starting_point, "download_timm", lambda name: describe_timm(network))
-    images = load_data(write_color_folders(tmp_path, 1, ["goldfish", "n01440764"]))
-    assert torch.equal(starting_point.starting_network("", images, pretrained=True).get_classifier().weight, rows)
+    started = starting_point.starting_network(
+        "", ["goldfish", "n01440764"], resolve_recipe("scratch", {"pretrained": True})
+    )
+    assert torch.equal(started.get_classifier().weight, rows)
 
 
 def test_a_dry_run_needs_no_data_and_writes_nothing(cli, tmp_path, monkeypatch):

@@ -36,7 +36,9 @@ def finish(process, succeeds=True):
 
 
 def figures(run):
-    return load_report(run).model_dump(exclude={"provenance"}), read_rows(run)
+    return load_report(run).model_dump(exclude={"provenance": True, "verdict": {"command", "next_step"}}), read_rows(
+        run
+    )
 
 
 @pytest.fixture(scope="module")

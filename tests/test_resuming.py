@@ -3,10 +3,11 @@ import json
 
 import numpy as np
 import pytest
-from toys import COLORS, PLAIN, ChannelMeans, read_rows, write_color_folders
+from toys import COLORS, PLAIN, ChannelMeans, lamp_model, read_rows, write_color_folders, write_lamp_folders
 
 from tintproof import InputError, Progress, audit, compare, load_data, load_model, load_report
-from tintproof.auditing import journal, loop
+from tintproof.auditing import journal
+from tintproof.auditing import run as running
 
 ATTACKS = ["ccp-fixed", "hue:images=12", "mix-search:eps=0.3,images=7", "universal-mix:images=9"]
 
@@ -26,11 +27,13 @@ class Counting(Progress):
 
 @pytest.fixture(autouse=True)
 def save_after_every_unit(monkeypatch):
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(running, "SECONDS_BETWEEN_SAVES", 0)
 
 
 def figures(run):
-    return load_report(run).model_dump(exclude={"provenance": {"created", "seconds"}}), read_rows(run)
+    return load_report(run).model_dump(
+        exclude={"provenance": {"created", "seconds", "invocation", "rows_sha256"}, "verdict": {"command", "next_step"}}
+    ), read_rows(run)
 
 
 def interrupt(*arguments, after=600, **options):
@@ -48,6 +51,24 @@ def test_an_interrupted_audit_resumes_to_the_same_report(model, colors, tmp_path
     assert figures(run) == figures(tmp_path / "whole")
     assert 0 < progress.began_at == progress.total - progress.steps
     assert sorted(path.name for path in run.iterdir()) == ["report.html", "report.json", "rows.parquet"]
+
+
+def test_an_audit_that_stops_early_resumes_to_the_same_decisions(tmp_path):
+    data = write_lamp_folders(tmp_path / "data", 350)
+    audit(lamp_model(), data, tmp_path / "whole", suite="camera", batch_size=16)
+    for resume, after in ((False, 7000), (True, 400)):
+        interrupt(
+            lamp_model(),
+            data,
+            tmp_path / "run",
+            after=after,
+            attacks=None,
+            suite="camera",
+            batch_size=16,
+            resume=resume,
+        )
+    audit(lamp_model(), data, tmp_path / "run", suite="camera", resume=True)
+    assert figures(tmp_path / "run") == figures(tmp_path / "whole")
 
 
 def test_a_full_disk_loses_only_the_last_save(model, colors, tmp_path, monkeypatch):

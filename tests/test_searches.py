@@ -16,11 +16,11 @@ FLAT = torch.randint(40, 190, (200, 3, 1, 1), dtype=torch.uint8, generator=GENER
 NOISE = torch.randint(256, (60, 3, 8, 8), dtype=torch.uint8, generator=GENERATOR)
 
 
-def hunted(text, network, pixels, gradients=True):
-    attack, oracle = parse_attack(text), TargetModel(network, 64, gradients)
+def searched(text, network, pixels, gradients=True):
+    attack, target = parse_attack(text), TargetModel(network, 64, gradients)
     draws = Draws.keyed(0, attack.name, 0, [str(row) for row in range(len(pixels))])
-    hunt = attack.run(pixels, network(pixels / 255).argmax(1), oracle, draws)
-    return hunt, attack.render(pixels, hunt.worst)
+    state = attack.run(pixels, network(pixels / 255).argmax(1), target, draws)
+    return state, attack.render(pixels, state.worst)
 
 
 class Detached(ChannelMeans):
@@ -33,18 +33,18 @@ def test_mix_search_finds_the_known_optimum(gradients):
     """The best matrix takes eps times the sum of the channels from the leader, and gives as much to its rival."""
     first, second, _ = FLAT[:, :, 0, 0].float().sort(descending=True).values.T
     slack = 2 * 0.1 * FLAT[:, :, 0, 0].sum(1) - (first - second)
-    hunt, _ = hunted("mix-search:eps=0.1", ChannelMeans(), FLAT, gradients)
+    state, _ = searched("mix-search:eps=0.1", ChannelMeans(), FLAT, gradients)
     clear = (slack.abs() > 1).numpy()
-    assert 0 < hunt.broken.sum() < 200
-    assert (hunt.broken == (slack > 0).numpy())[clear].all()
-    assert (hunt.worst - torch.eye(3)).abs().max() <= 0.1 + 1e-6
+    assert 0 < state.broken.sum() < 200
+    assert (state.broken == (slack > 0).numpy())[clear].all()
+    assert (state.worst - torch.eye(3)).abs().max() <= 0.1 + 1e-6
 
 
 def test_a_broken_image_costs_no_more_queries():
-    hunt, _ = hunted("mix-search:eps=0.1", ChannelMeans(), FLAT, gradients=False)
-    assert (hunt.queries[~hunt.broken] == 300).all()
-    assert np.median(hunt.queries[hunt.broken]) < 10
-    assert hunt.oracle.queries == hunt.queries.sum()
+    state, _ = searched("mix-search:eps=0.1", ChannelMeans(), FLAT, gradients=False)
+    assert (state.queries[~state.broken] == 300).all()
+    assert np.median(state.queries[state.broken]) < 10
+    assert state.model.queries == state.queries.sum()
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +64,11 @@ def network():
 )
 def test_gradient_attacks_agree_with_foolbox(network, text, peer):
     asked = []
-    hunt, _ = hunted(text, lambda images: asked.append(images) or network(images), NOISE)
+    state, _ = searched(text, lambda images: asked.append(images) or network(images), NOISE)
     model, labels = foolbox.PyTorchModel(network, (0, 1), device="cpu"), network(NOISE / 255).argmax(1)
     _, theirs, fooled = peer(model, NOISE / 255, labels, epsilons=4 / 255)
     assert 0 < fooled.sum() < len(NOISE)
-    assert hunt.broken.tolist() == fooled.tolist()
+    assert state.broken.tolist() == fooled.tolist()
     # Ours stops at the first break, so only the survivors have taken every step.
     last_step = (asked[-1] * 255).round()
     assert all((last_step == (image * 255).round()).flatten(1).all(1).any() for image in theirs[~fooled])
@@ -81,9 +81,9 @@ def test_one_pixel_finds_what_random_pixels_do_not():
         red, green, blue = images[:, :, 2, 5].unbind(1)
         return torch.stack([torch.full_like(red, 0.98), red - green - blue], 1)
 
-    hunt, result = hunted("one-pixel:population=200,generations=40", network, NOISE[:10])
-    assert hunt.broken.sum() >= 9
-    assert (result[hunt.broken, 0, 2, 5] > 245).all()
+    state, result = searched("one-pixel:population=200,generations=40", network, NOISE[:10])
+    assert state.broken.sum() >= 9
+    assert (result[state.broken, 0, 2, 5] > 245).all()
 
 
 def test_noise_has_the_stated_deviation():

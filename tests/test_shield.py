@@ -8,7 +8,7 @@ import tintproof
 from tintproof.cli.demo import PHOTOS
 from tintproof.color.whitening import OPPONENT, fit_whitening
 from tintproof.data.decoding import decode
-from tintproof.models.folder import read_shield
+from tintproof.models.front_end import shipped_shield
 from tintproof.models.shield import SHIPPED_SHIELD, thumbnail
 
 
@@ -18,7 +18,7 @@ def noise(*shape):
 
 @pytest.fixture(scope="module")
 def shield():
-    return read_shield(SHIPPED_SHIELD)
+    return shipped_shield()
 
 
 @pytest.fixture(scope="module")

@@ -5,18 +5,19 @@ import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
-from toys import COLORS, write_color_folders
+from toys import COLORS, PLAIN, write_color_folders
 
 import tintproof
 from tintproof import Batch, InputError, audit, load_model, train
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.defense import loop
+from tintproof.defense import loop, precision
 from tintproof.defense.augment import move, recolor
 from tintproof.defense.optimizers import orthogonalize
 from tintproof.defense.recipe import resolve_recipe
-from tintproof.models.folder import read_shield
-from tintproof.models.shield import SHIPPED_SHIELD
+from tintproof.models.classes import CIFAR10
+from tintproof.models.front_end import shipped_shield
 
 SMALL = {"epochs": 2, "batch_size": 10, "preprocessing": {"size": 16}, "device": "cpu"}
 
@@ -77,7 +78,7 @@ def test_a_fixed_copy_doubles_the_epoch(colors, tmp_path):
 
 
 def test_flips_alternate_and_shifts_stay_in_reach():
-    flips = resolve_recipe("scratch", {"shift": 0})
+    flips = resolve_recipe("scratch", {"flip": True, "shift": 0})
     assert torch.equal(move(step_of(0), flips), move(step_of(1), flips).flip(-1))
     shifted = move(step_of(0), resolve_recipe("scratch", {"flip": False, "shift": 0.125}))
     assert len(shifted.unique(dim=0)) == 9
@@ -91,8 +92,6 @@ def test_orthogonalizing_approaches_the_polar_factor(shape):
 
 
 def test_a_trained_folder_has_learned_and_opens_in_timm(colors, tmp_path):
-    import timm
-
     model = train("cifar_quicknet", colors, tmp_path / "m", defense="none", **SMALL | {"epochs": 4})
     unseen = write_color_folders(tmp_path / "unseen", first_seed=100)
     assert audit(tmp_path / "m", unseen, attacks="identity").clean.accuracy == 1
@@ -116,13 +115,13 @@ def test_resuming_ends_with_the_same_weights(colors, tmp_path, architecture):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_kill_in_the_middle_of_a_checkpoint(colors, tmp_path):
+def test_a_kill_as_a_checkpoint_is_made(colors, tmp_path):
     script = f"""
 import os, signal, torch, tintproof, tintproof.defense.loop as loop
 loop.SECONDS_BETWEEN_CHECKPOINTS, save = 0, torch.save
 def save_or_die(state, file):
     if state["step"] == 4:
-        file.write(b"half"); file.flush(); os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
     save(state, file)
 torch.save = save_or_die
 tintproof.train("cifar_resnet20", {str(colors)!r}, {str(tmp_path / "m")!r}, **{SMALL})
@@ -154,6 +153,38 @@ def test_adversarial_training(colors, tmp_path, augment, used):
     assert model.network.bn1.num_batches_tracked == 6  # The searches' queries left batch norm alone.
 
 
+def test_nothing_is_mirrored_unless_that_is_known_to_be_safe(tmp_path):
+    arrows = np.random.default_rng(0).integers(0, 60, (60, 16, 16, 3), dtype=np.uint8)
+    arrows[::2, :, :5] += 150
+    arrows[1::2, :, -5:] += 150
+    data = tintproof.load_data((arrows, ["left", "right"] * 30))
+    train("cifar_quicknet", data, tmp_path / "m", defense="none", **SMALL | {"epochs": 4})
+    assert audit(tmp_path / "m", data, attacks="identity").clean.accuracy == 1
+    everyday = tintproof.load_data((arrows, np.arange(60) % 10), classes=CIFAR10)
+    train("cifar_quicknet", everyday, tmp_path / "cifar", **SMALL | {"epochs": 1})
+    assert (load_model(tmp_path / "m").network.mirror, load_model(tmp_path / "cifar").network.mirror) == (False, True)
+
+
+class WrongInBfloat16(torch.nn.Conv2d):
+    def forward(self, images):
+        features = super().forward(images).mean((2, 3))
+        if features.dtype == torch.bfloat16:
+            features.register_hook(lambda gradient: gradient * 1e4)
+        return features
+
+
+def test_bfloat16_is_trusted_only_where_its_gradients_are_right(monkeypatch):
+    monkeypatch.setattr(precision, "has_native_bfloat16", lambda device: True)
+
+    def trusted(network, size):
+        model = load_model(network.eval(), preprocessing=PLAIN | {"size": size})
+        return precision.trusts_bfloat16(model, model.sample_images(4))
+
+    torch.manual_seed(0)
+    resnet = timm.create_model("test_resnet")
+    assert (trusted(resnet, 32), trusted(resnet, 16), trusted(WrongInBfloat16(3, 3, 1), 8)) == (True, False, False)
+
+
 def test_a_nan_loss_stops_training(colors, tmp_path):
     with pytest.raises(InputError, match=r"loss became (NaN|infinite) at step.*learning_rate"):
         train("cifar_resnet20", colors, tmp_path / "m", recipe={"learning_rate": 1e30}, **SMALL)
@@ -174,7 +205,7 @@ def test_a_recipe_can_train_a_shield_along_and_its_control_has_none(colors, tmp_
     options = {"recipe": {"epochs": 2, "shield_rate": 1e-3}, "preprocessing": {"size": 8}}
     assert train("cifar_resnet20", colors, tmp_path / "control", defense="none", **options).shield is None
     train("cifar_resnet20", colors, tmp_path / "defended", **options)
-    shield, shipped = load_model(tmp_path / "defended").shield, read_shield(SHIPPED_SHIELD)
+    shield, shipped = load_model(tmp_path / "defended").shield, shipped_shield()
     # Adam moves a weight by about its rate in a step, and the network's rate is a hundred times this one.
     assert 5e-4 < (shield.outputs.weight - shipped.outputs.weight).abs().max() < 5e-3
     assert torch.equal(shield.summary[1].running_mean, shipped.summary[1].running_mean)

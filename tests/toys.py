@@ -12,10 +12,14 @@ from PIL import Image
 from torch import nn
 
 import tintproof
+from tintproof.models.front_end import shipped_shield
+from tintproof.models.manifest import MODEL_FOLDER
+from tintproof.models.storing import write_model
 from tintproof.runtime.randomness import seeded_torch
 
 COLORS = ("red", "green", "blue")
 PLAIN = {"size": 8, "mean": 0, "std": 1}
+SHORT = {"epochs": 1, "batch_size": 16}
 
 
 class ChannelMeans(nn.Module):
@@ -36,6 +40,57 @@ class Gains(ChannelMeans):
         if len(images) > self.room:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return super().forward(images) * self.gain
+
+
+class Lamp(nn.Module):
+    """Tells dim from bright by the middle of an image. Its frame is always the same gray, and shows the exposure."""
+
+    def __init__(self):
+        super().__init__()
+        self.threshold = nn.Parameter(torch.tensor(4.5))
+
+    def forward(self, images):
+        evidence = 10 * images[..., 2:-2, 2:-2].mean((1, 2, 3)) - self.threshold
+        return torch.stack([-evidence, evidence], 1)
+
+
+class ShyOfBlue(ChannelMeans):
+    """Right in good light. In the dark its bias outweighs the little blue that is left."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.tensor([0, 0, -3.5]))
+
+    def forward(self, images):
+        return 10 * super().forward(images) + self.bias
+
+
+def lamp_model():
+    return tintproof.load_model(Lamp(), preprocessing=PLAIN, classes="dim,bright")
+
+
+def write_lamp_folders(root, per_class, seed=0):
+    random = np.random.default_rng(seed)
+    for name, level in (("dim", 85), ("bright", 145)):
+        (root / name).mkdir(parents=True)
+        for number in range(per_class):
+            pixels = np.full((8, 8, 3), 110)
+            pixels[2:-2, 2:-2] = level
+            pixels += random.integers(-25, 26, (8, 8, 1)) + np.array([6, 0, -6])
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{number}.png")
+    return root
+
+
+def shielded(model):
+    twin = model.working_copy(torch.device("cpu"))
+    twin.shield = shipped_shield()
+    return twin
+
+
+def stored(model, folder):
+    with MODEL_FOLDER.writing(folder, overwrite=True) as draft:
+        write_model(model, draft, {})
+    return folder
 
 
 def color_model():

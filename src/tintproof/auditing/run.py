@@ -78,7 +78,9 @@ class Run:
 
     def findings(self, batch_size: int) -> list[Finding]:
         probe = list(self._batches(self._spec.order[:PROBE_IMAGES], batch_size))
-        attacks = [plan.attack for plan in self._spec.plans.values()]
+        # A search of a few images out of many is only a glance, and not worth checking at half of its own cost.
+        least = min(len(self._spec.images), 3 * PROBE_IMAGES)
+        attacks = [plan.attack for plan in self._spec.plans.values() if plan.looks[-1] >= least]
         return list(probe_model(self._engine, probe, attacks, self._gradients, self._spec.seed))
 
     def _work_through(self, positions: Indices, conditions: Conditions, evaluator: Evaluator, state: State) -> None:

@@ -29,7 +29,7 @@ _MOST_MATRICES = 200
 _FEWEST_IMAGES_PER_MATRIX = 16
 
 # The images that an economical attack starts with. The camera's decide the verdict, and may get more.
-_FIRST_LOOK_AT_THE_CAMERA, _SAMPLE_FOR_A_SWEEP, _SAMPLE_FOR_ONE_PASS, _SAMPLE_FOR_A_SEARCH = 200, 400, 800, 50
+_SAMPLE_FOR_A_SWEEP, _SAMPLE_FOR_ONE_PASS, _SAMPLE_FOR_A_SEARCH = 200, 400, 32
 _LAST_LOOK = 12_800
 
 # For each attack that is still running, its passes: a sweep's strengths, or the trials of any other.
@@ -104,8 +104,6 @@ def economical_looks(attack: Attack, available: int, has_limit: bool) -> tuple[i
         first, last = _SAMPLE_FOR_A_SEARCH, full_sample(attack, available)[0]
     else:
         first, last = _SAMPLE_FOR_A_SWEEP if attack.levels() else _SAMPLE_FOR_ONE_PASS, min(available, _LAST_LOOK)
-    if attack.scope == "camera":
-        first = _FIRST_LOOK_AT_THE_CAMERA
     # A look shortly before the last would save little, and cost it precision.
     looks = (*(count for step in range(16) if (count := first << step) * 1.5 <= last), last)
     return looks if attack.scope == "camera" or has_limit else looks[:1]

@@ -10,10 +10,18 @@ import numpy as np
 from tintproof.auditing.spec import AuditSpec, Conditions
 from tintproof.report.gate import Limits
 from tintproof.report.record import Measured
-from tintproof.report.tolerance import rays, tolerated, tone_of, tone_of_attack, tone_of_class, within_tolerance
+from tintproof.report.tolerance import (
+    LEADING_SWEEPS,
+    rays,
+    tolerated,
+    tone_of,
+    tone_of_attack,
+    tone_of_class,
+    within_tolerance,
+)
 
-# Once a model is known to break, more than this adds little to where and by how much.
-_ENOUGH_FOR_THE_DETAILS = 800
+# Once a model is seen to break, more than these add little to where its range ends, and to how far it falls.
+_ENOUGH_FOR_AN_EDGE, _ENOUGH_FOR_THE_WORST = 400, 800
 _FEWEST_OF_EACH_CLASS = 5
 
 
@@ -22,16 +30,27 @@ def still_open(
 ) -> Conditions:
     """`results` are those of every attack that may stop early, after the first `images`."""
     camera = {key: result for key, result in results.items() if result.scope == "camera"}
-    broken = [key for key, result in camera.items() if tone_of_attack(result) == "bad"]
-    headline = max(broken, key=lambda key: camera[key].harm[1][0], default=None)
+    is_broken = any(tone_of_attack(result) == "bad" for result in camera.values())
+    # One strength's own interval is reason enough to spend the rest on proving it, and not on clearing the others.
+    suspects = [
+        (part.harm[1][0], key, at)
+        for key in camera
+        for at, part in enumerate(camera[key].parts)
+        if tone_of(part) == "bad"
+    ]
+    prime_suspect = max(suspects)[1:] if suspects else None
     remaining = {}
     for key, passes in running.items():
         result = results[key]
         wanted = _open_for_the_gate(key, result, limits, classes_seen)
-        if key in camera and not broken:
+        if key in camera and not (is_broken or suspects):
             wanted |= _open_for_the_verdict(result, classes_seen)
-        elif key in camera and images < _ENOUGH_FOR_THE_DETAILS:
-            wanted |= _open_edges(result) | ({result.sweep.worst} if result.sweep and key == headline else set())
+        elif key in camera and images < _ENOUGH_FOR_AN_EDGE and result.name in LEADING_SWEEPS:
+            wanted |= _open_edges(result)
+        if not is_broken:
+            wanted |= {at for _, suspect, at in suspects if suspect == key}
+        if prime_suspect and prime_suspect[0] == key and images < _ENOUGH_FOR_THE_WORST:
+            wanted.add(prime_suspect[1])
         # An attack without strengths goes on with all of its trials, or with none.
         remaining[key] = [number for number in passes if (number if result.sweep else 0) in wanted]
     return remaining

@@ -1,5 +1,7 @@
 """The command line: arguments, progress and exit codes, over the Python API."""
 
+import atexit
+import gc
 from collections.abc import Callable
 
 import typer
@@ -36,4 +38,7 @@ for _command in _COMMANDS:
 
 
 def main() -> None:
+    # torch's import makes millions of objects that live to the end. Collecting among them costs over a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     app(prog_name="tintproof")

@@ -1,6 +1,7 @@
 """Parquet files as the Hugging Face hub lays them out."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,6 +21,7 @@ from tintproof.data.tables import single_labels
 from tintproof.errors import InputError, reason, some
 
 _ROWS_PER_READ = 64
+_IMAGE_TITLE = re.compile("image|img|jpe?g|png|photo|bytes", re.IGNORECASE)
 
 
 def open_parquet(source: object, shards: Mapping[str, Sequence[Path]], layout: Layout) -> Source:
@@ -91,10 +93,10 @@ def _is_binary(kind: pa.DataType) -> bool:
 
 
 def _file_columns(schema: pa.Schema) -> list[str]:
-    """Hugging Face's `{bytes, path}`, or else bare bytes."""
+    """Hugging Face's `{bytes, path}`, or else bare bytes under a name that says what they are."""
     structs = [column for column in schema if pa.types.is_struct(column.type)]
     theirs = [column.name for column in structs if column.type.get_field_index("bytes") >= 0]
-    return theirs or [column.name for column in schema if _is_binary(column.type)]
+    return theirs or [column.name for column in schema if _is_binary(column.type) and _IMAGE_TITLE.search(column.name)]
 
 
 def _image_column(path: Path, schema: pa.Schema, layout: Layout) -> str:

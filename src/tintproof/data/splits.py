@@ -68,7 +68,7 @@ def shards_by_split(source: object, files: Iterable[File]) -> dict[str, list[Fil
 def _split_of(shard: PurePath) -> str:
     stem = re.sub(r"([-_]?\d+(-of-\d+[^.]*)?)?(\.tar)?\.\w+$", "", shard.name)
     folder = shard.parent.name
-    is_split_folder = role_of(folder) and (not qualifier_of(folder) or not role_of(stem))
+    is_split_folder = role_of(folder) and not (qualifier_of(folder) and stem not in ("data", "part", "shard"))
     return folder if is_split_folder or not stem else stem
 
 

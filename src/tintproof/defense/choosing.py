@@ -141,7 +141,10 @@ def require_no_harm(choice: str, comparison: Comparison, allowed: float) -> None
 
 
 def _harms_besides_clean(comparison: Comparison, allowed: float) -> list[str]:
-    changes = {f"under {name}": change for name, change in comparison.conditions_that("bad").items()}
+    """A shift may lift a biased model above its clean accuracy. Losing that luck by undoing it is no harm."""
+    floor = comparison.clean.before - allowed if comparison.clean else math.inf
+    worse = comparison.conditions_that("bad")
+    changes = {f"under {name}": change for name, change in worse.items() if change.after < floor}
     changes |= {f"on the class {name}": change for name, change in comparison.costliest_classes.items()}
     return [_loss(where, change) for where, change in changes.items() if _is_harm(comparison, change, allowed)]
 

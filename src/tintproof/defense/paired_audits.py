@@ -96,9 +96,10 @@ class PairedAudits:
 
 
 def _relative_movement(outputs: Tensor, original: Tensor) -> float:
-    """Against how far the logits spread. Adding a constant to all of an image's logits changes nothing."""
-    moved, spread = (float(each.var(1).nan_to_num().mean()) for each in (outputs - original, original))
-    return math.sqrt(moved / max(spread, 1e-12))
+    """Against how far the logits spread. Scaling all logits, or adding to all of an image's, changes no answer."""
+    centered = ((each - each.mean(1, keepdim=True)).nan_to_num().flatten().double() for each in (outputs, original))
+    cosine = max(float(torch.cosine_similarity(next(centered), next(centered), 0)), 1e-6)
+    return 0.0 if torch.equal(outputs, original) else math.sqrt(max(0.0, 1 - cosine**2)) / cosine
 
 
 def on_samples(attacks: Mapping[str, Attack], images: int) -> dict[str, Attack]:

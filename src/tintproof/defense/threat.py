@@ -9,12 +9,15 @@ from torch import Tensor
 
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
+from tintproof.attacks.catalog import Shifts
 from tintproof.report.record import Report
 from tintproof.report.tolerance import tolerated
 from tintproof.runtime.randomness import Draws
 
 # A strength that did no harm is still seen now and then, so that it does none afterward either.
 _LEAST_WEIGHT = 0.03
+# So is whatever else cameras do, or a corrector would answer it at random.
+_BACKGROUND_WEIGHT = 0.005
 # Beyond this, more harm earns no more of the training.
 _MOST_WEIGHT = 0.15
 # Real light is rarely one shift at one of a sweep's strengths. So shifts are chained, and applied in part or beyond.
@@ -80,7 +83,9 @@ class Threat:
         camera = [
             each for key, attack in attacks.items() if attack.scope == "camera" for each in _conditions(key, attack)
         ]
-        return cls(tuple(camera), {key: attack for key, attack in attacks.items() if attack.scope != "camera"})
+        return cls(
+            _with_background(camera), {key: attack for key, attack in attacks.items() if attack.scope != "camera"}
+        )
 
     @classmethod
     def found_by(cls, report: Report, attacks: Mapping[str, Attack], insisted: Collection[str]) -> "Threat":
@@ -98,19 +103,19 @@ class Threat:
             and results[key].harm[0] > tolerated(results[key])
             and (key in insisted or not camera)
         }
-        return cls(tuple(camera), others)
+        return cls(_with_background(camera), others)
 
     def __bool__(self) -> bool:
         return bool(self.camera or self.others)
 
     @property
     def audited_attacks(self) -> dict[str, Attack]:
-        return {**{condition.key: condition.attack for condition in self.camera}, **self.others}
+        return {**{condition.key: condition.attack for condition in self._targeted}, **self.others}
 
     @property
     def condition_names(self) -> set[str]:
         others = (condition for key, attack in self.others.items() for condition in _conditions(key, attack))
-        return {condition.name for condition in (*self.camera, *others)}
+        return {condition.name for condition in (*self._targeted, *others)}
 
     @property
     def training_attacks(self) -> list[Attack]:
@@ -120,12 +125,27 @@ class Threat:
     def for_the_shield(self) -> list[Attack]:
         return [attack for attack in self.others.values() if attack.scope in ("pipeline", "stress")]
 
+    @property
+    def _targeted(self) -> list[Condition]:
+        return [condition for condition in self.camera if condition.weight > _BACKGROUND_WEIGHT] or list(self.camera)
+
     def without(self, names: Collection[str]) -> "Threat":
         return replace(self, camera=tuple(condition for condition in self.camera if condition.name not in names))
 
 
 def _conditions(key: str, attack: Attack) -> list[Condition]:
     return [Condition(key, attack, level) for level in attack.levels()] or [Condition(key, attack, None)]
+
+
+def _with_background(targets: list[Condition]) -> tuple[Condition, ...]:
+    keys = {condition.key for condition in targets}
+    others = [
+        each
+        for key, attack in Shifts(suite="camera").resolve().items()
+        if key not in keys
+        for each in _conditions(key, attack)
+    ]
+    return (*targets, *(condition._replace(weight=_BACKGROUND_WEIGHT) for condition in others)) if targets else ()
 
 
 def _shifted(images: Tensor, family: list[Condition], draws: Draws) -> Tensor:

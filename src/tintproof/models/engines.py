@@ -35,7 +35,7 @@ _TOLERANCE = 1e-4
 _DEVIATIONS = 5
 _SAFETY = 2
 _SPOT_CHECK_EVERY = 127
-_CHUNKS_PER_BATCH = 4
+_CHUNKS_PER_BATCH, _CHUNKS_OF_CLOSE_CALLS = 3, 32
 
 
 class Tuning(NamedTuple):
@@ -54,7 +54,7 @@ class Engine:
         self.model, self.counts = model.requires_grad_(False), Counter[str]()
         self.depends_on_batch = _depends_on_batch(model)
         self.batches = MicroBatches(1 if self.depends_on_batch else batch_size)
-        self._chunk = max(1, batch_size // _CHUNKS_PER_BATCH)
+        self._batch_size = batch_size
         self._barred = None
         if only is not None:
             barred = [output not in only for output in range(model.count_outputs())]
@@ -67,10 +67,11 @@ class Engine:
         self._exact: Logits = self.plain
         self._rough: Logits | None = None
         if tuning.engine != "plain" and self._graph is not None:
-            # Close calls come a few at a time, and smaller chunks waste less on filling up.
-            self._exact = self._compiled("f32", max(1, self._chunk // _CHUNKS_PER_BATCH))
+            # Close calls and a search's queries come a few at a time, and small chunks waste less on filling up.
+            self._exact = self._compiled("f32", max(1, self._batch_size // _CHUNKS_OF_CLOSE_CALLS))
         if tuning.engine == "bfloat16":
-            self._rough = self._autocast() if self._graph is None else self._compiled("bf16", self._chunk)
+            chunk = max(1, self._batch_size // _CHUNKS_PER_BATCH)
+            self._rough = self._autocast() if self._graph is None else self._compiled("bf16", chunk)
 
     def plain(self, images: Tensor) -> Tensor:
         """The only way that gives gradients."""

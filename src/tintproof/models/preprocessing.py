@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+import torch
 from PIL import Image
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from timm.data import create_transform
@@ -102,7 +104,15 @@ class Preprocessing(BaseModel):
             crop_mode=self.crop_mode,
             normalize=False,
         )
-        return transform
+        if self.crop_fraction != 1:
+            return transform
+
+        def prepare(picture: Image.Image) -> Tensor:
+            # For small images that have the size already, the transform's own overhead is most of the work.
+            fits = picture.size[::-1] == self.size
+            return torch.from_numpy(np.array(picture)).permute(2, 0, 1) if fits else transform(picture)
+
+        return prepare
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))

@@ -11,6 +11,9 @@ Tone = Literal["good", "unclear", "bad"]
 TOLERATED_DROP = 0.02
 TOLERATED_FLIPS = 0.05
 
+# The sweeps whose working range leads a verdict.
+LEADING_SWEEPS = ("white-balance", "exposure")
+
 # One class may lose this many times what all may lose together, and at least this much.
 _CLASS_ALLOWANCE, _LEAST_CLASS_LIMIT = 10, 0.2
 # Too few images to prove anything, but too many failures to overlook.

@@ -8,7 +8,15 @@ from tintproof.report.commands import NextCommands
 from tintproof.report.figures import count, points, span
 from tintproof.report.record import AttackResult, Figures, Report, Scope, Scores, Verdict
 from tintproof.report.statistics import images_needed
-from tintproof.report.tolerance import class_limit, tolerated, tone_of, tone_of_attack, tone_of_class, working_range
+from tintproof.report.tolerance import (
+    LEADING_SWEEPS,
+    class_limit,
+    tolerated,
+    tone_of,
+    tone_of_attack,
+    tone_of_class,
+    working_range,
+)
 
 Results = Mapping[str, AttackResult]
 
@@ -20,7 +28,6 @@ SCOPE_TITLES: dict[Scope, str] = {
     "control": "Controls that are not about color",
 }
 
-_LEADING_SWEEPS = ("white-balance", "exposure")
 _FEWEST_CONFUSIONS = 3
 
 
@@ -63,7 +70,7 @@ def _verdict(report: Figures) -> Verdict:
         advice, command = _how_to_decide(report, camera, still_open)
         headline = " ".join(filter(None, ["Undecided.", _leading_range(camera), _doubt(still_open)]))
         return Verdict(outcome="undecided", headline=headline, details=details, advice=advice, command=command)
-    extents = _extents(camera, _LEADING_SWEEPS)
+    extents = _extents(camera, LEADING_SWEEPS)
     headline = f"Holds under every camera shift tested{': ' + ' and '.join(extents) if extents else ''}."
     command = commands.gate(report.labeled, tolerated(next(iter(camera.values()))))
     return Verdict(outcome="holds", headline=headline, details=details, advice="Keep it so in CI:", command=command)
@@ -79,11 +86,11 @@ def _extents(camera: Results, names: tuple[str, ...]) -> list[str]:
 
 
 def _leading_range(camera: Results) -> str:
-    sweeps = [result.sweep for result in camera.values() if result.name in _LEADING_SWEEPS and result.sweep]
+    sweeps = [result.sweep for result in camera.values() if result.name in LEADING_SWEEPS and result.sweep]
     if not (ranges := list(filter(None, map(working_range, sweeps)))):
         return ""
     verb = "Holds" if all(found.sure for found in ranges) else "Seems to hold"
-    return f"{verb} {' and '.join(_extents(camera, _LEADING_SWEEPS))}."
+    return f"{verb} {' and '.join(_extents(camera, LEADING_SWEEPS))}."
 
 
 def _failure(broken: Results) -> str:
@@ -151,9 +158,9 @@ def _limit_that_passes(camera: Results) -> float:
 def _details(report: Figures) -> Iterator[str]:
     groups = by_scope(report)
     camera = groups.get("camera", {})
-    others = tuple(result.name for result in camera.values() if result.name not in _LEADING_SWEEPS)
+    others = tuple(result.name for result in camera.values() if result.name not in LEADING_SWEEPS)
     if extents := _extents(camera, others):
-        yield f"It also loses little within: {'; '.join(extents)}."
+        yield f"It also seems to hold within: {'; '.join(extents)}."
     if broken := {key: result for key, result in camera.items() if tone_of(result) == "bad"}:
         del broken[_surest(broken)[0]]
     if broken:
