@@ -29,6 +29,7 @@ from tintproof import (
 )
 from tintproof.data.sources import open_data
 from tintproof.defense import loop
+from tintproof.defense.choosing import require_no_harm
 from tintproof.defense.division import Divider
 from tintproof.defense.recipe import Recipe
 from tintproof.models.classes import CIFAR10
@@ -92,10 +93,23 @@ def test_its_folder_holds_no_pictures_paths_or_file_names_and_its_audits_still_p
     assert compare(folder / "audits/after", tmp_path / "again").attacks[EXPOSURE].change == 0
 
 
+def test_losing_a_lucky_gain_is_no_harm_but_losing_more_is(fixed):
+    def with_exposure(before, after):
+        comparison, change = fixed[1].comparison, after - before
+        clean = comparison.clean.model_copy(update={"before": 0.9, "after": 0.9})
+        figures = {"before": before, "after": after, "change": change, "joint_ci95": (change - 0.02, change + 0.02)}
+        attacks = {"exposure": clean.model_copy(update=figures)}
+        return comparison.model_copy(update={"clean": clean, "attacks": attacks, "levels": {}})
+
+    require_no_harm("it", with_exposure(0.93, 0.885), 0.01)
+    with pytest.raises(NoSafeModel, match=r"loses 5\.0 points under exposure"):
+        require_no_harm("it", with_exposure(0.93, 0.85), 0.01)
+
+
 def test_a_later_audit_recognizes_the_training_images_and_does_not_send_it_in_circles(fixed, lamps):
     function, _, folder = fixed
     model = load_model(function, folder)
-    seen, unseen = (audit(model, lamps, attacks="gamma:power=0.2", split=split) for split in ("train", "test"))
+    seen, unseen = (audit(model, lamps, attacks="exposure:stops=-9", split=split) for split in ("train", "test"))
     assert ([finding.code for finding in seen.findings], unseen.findings) == (["seen-in-training"], [])
     assert (unseen.verdict.outcome, "gate" in unseen.verdict.command) == ("breaks", True)
 

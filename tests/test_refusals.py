@@ -12,7 +12,8 @@ from test_cli import TOY
 from tintproof import audit, load_report
 from tintproof.cli import gating
 
-STORED = Path(__file__).parent / "stored/v1"
+TESTS = Path(__file__).parent
+STORED = TESTS / "stored/v1"
 RESUME = ["--attack", "ccp-fixed", "--attack", "hue", "--attack", "ccp-worst:draws=3", "--trials", 20, "--resume"]
 
 
@@ -95,8 +96,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 for command in {commands}:
     print(tintproof.cli.app(command, standalone_mode=False))
 """
-    done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
-    assert (done.stdout.split(), done.stderr.count("Error: "), "Traceback" in done.stderr) == (["2", "2"], 2, False), (
-        done.stderr
-    )
+    done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True, cwd=TESTS)
+    assert (done.stdout.split(), done.stderr.count("Error: ")) == (["2", "2"], 2), done.stderr
+    assert "Traceback" not in done.stderr
     assert load_report(tmp_path / "run") == first

@@ -26,6 +26,11 @@ def v1(tmp_path):
     return shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1")
 
 
+@pytest.fixture
+def v2(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored/v2", tmp_path / "v2")
+
+
 def within(stored, loaded):
     if isinstance(stored, dict):
         return all(within(value, loaded[key]) for key, value in stored.items())
@@ -63,6 +68,26 @@ def test_a_checkpoint_resumes(v1, monkeypatch):
     assert "Resuming the network from step 3 of 6." in notes
     assert not torch.equal(resumed.network.gain, torch.ones(3))
     assert json.loads((v1 / "unfinished-model/tintproof.json").read_bytes())["provenance"]["network"]["flip"]
+
+
+def test_version_2_of_an_unfinished_audit_resumes(v1, v2, monkeypatch):
+    monkeypatch.setattr(progress := Progress(), "note", (notes := []).append)
+    resumed = audit(color_model(), v1 / "images", v2 / "unfinished-run", resume=True, progress=progress, **AUDIT)
+    assert "Resuming the interrupted audit." in notes
+    assert resumed.attacks["ccp-fixed"].trials == load_report(v1 / "run").attacks["ccp-fixed"].trials
+
+
+def test_version_2_of_a_model_folder_gives_its_old_logits(v1, v2):
+    model = load_model(Gains(), v2 / "model")
+    logits = model(model.prepare(Image.open(v1 / "images/red/0.png"))[None])
+    assert logits[0].tolist() == pytest.approx([0.6322, 0.1198, 0.2775], abs=1e-3)
+
+
+def test_version_2_of_a_checkpoint_resumes(v1, v2, monkeypatch):
+    monkeypatch.setattr(progress := Progress(), "note", (notes := []).append)
+    options = {"method": "finetune", "epochs": 6, "augment": "ccp-variable"}
+    harden(gains(), v1 / "images", out=v2 / "unfinished-model", progress=progress, **options)
+    assert "Resuming the network from step 4 of 6." in notes
 
 
 def test_an_exported_file_needs_no_options(v1):

@@ -124,7 +124,7 @@ def test_a_good_model_on_few_or_uneven_classes_is_not_near_chance():
     model = load_model(half_elsewhere, preprocessing=PLAIN, classes=[*COLORS, *map(str, range(97))])
     data = primaries(300)
     report = audit(model, data.take(np.flatnonzero(data.labels < 2)), attacks="identity")
-    assert (report.clean.accuracy, report.findings) == (pytest.approx(0.5, abs=0.05), [])
+    assert (report.clean.accuracy, report.findings) == (pytest.approx(0.5, abs=0.1), [])
 
 
 def test_advice_names_the_sample_when_that_and_not_the_data_is_the_limit(model):

@@ -126,7 +126,7 @@ class CandidateTrainer:
         share = self._affordable_share(tuned)
         for each in dict.fromkeys((1.0, share, share / 2)):
             blended = f", blended with the original at {each:.0%}" if each < 1 else ""
-            yield Candidate(f"a fine-tune{behind}{blended}", self._blended(tuned, each))
+            yield Candidate(f"a fine-tune{behind}{blended}", self._blended(tuned, each), each)
 
     def _cautious(self, model: Classifier, caution: float) -> Classifier:
         model = copied(model).eval()

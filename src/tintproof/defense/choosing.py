@@ -18,11 +18,14 @@ from tintproof.report.figures import points, span
 # roughly normal. Outputs move about a quarter further on new scenes than on held-out images.
 _COST_OF_MOVING = 0.2
 _LEAST_GAIN = 0.005
+# On images that the model has memorized, every candidate is nearly always right. A fine-tune gains more on new ones.
+_HIDDEN_GAIN_OF_A_FINE_TUNE = 0.01
 
 
 class Candidate(NamedTuple):
     name: str
     model: Classifier
+    tuned_share: float = 0  # How much of a fine-tune its weights hold.
 
 
 class Trial(NamedTuple):
@@ -34,6 +37,7 @@ class Trial(NamedTuple):
     largest_gain: float
     largest_gain_under: str
     harms: list[str]
+    merit: float  # What ranks those that do no harm.
 
 
 @dataclass
@@ -83,7 +87,9 @@ class Chooser:
         where = max(gains, key=gains.__getitem__)
         # What a candidate costs on clean images it costs under mild shifts too, which is no further harm.
         harms = _harms_besides_clean(comparison, max(self.allowed_cost, cost))
-        return Trial(candidate.name, cost, fmean(gains.values()), gains[where], where, harms)
+        gain = fmean(gains.values())
+        hidden_gain = 0 if self.is_unseen else _HIDDEN_GAIN_OF_A_FINE_TUNE * candidate.tuned_share
+        return Trial(candidate.name, cost, gain, gains[where], where, harms, gain + hidden_gain - cost / 2)
 
     def _clean_cost(self, model: Classifier, comparison: Comparison) -> float:
         estimate, clean = self.estimated_cost(model), comparison.clean
@@ -95,7 +101,7 @@ class Chooser:
 
     def _winner(self) -> Trial | None:
         safe = [trial for trial in self.trials if trial.cost <= self.allowed_cost + 1e-9 and not trial.harms]
-        best = max(safe, key=lambda trial: trial.gain - trial.cost / 2, default=None)
+        best = max(safe, key=lambda trial: trial.merit, default=None)
         # A method that was asked for by name need only do no harm.
         return None if best and self.options.method == "auto" and best.gain < _LEAST_GAIN else best
 
@@ -141,12 +147,21 @@ def require_no_harm(choice: str, comparison: Comparison, allowed: float) -> None
 
 
 def _harms_besides_clean(comparison: Comparison, allowed: float) -> list[str]:
-    """A shift may lift a biased model above its clean accuracy. Losing that luck by undoing it is no harm."""
-    floor = comparison.clean.before - allowed if comparison.clean else math.inf
-    worse = comparison.conditions_that("bad")
-    changes = {f"under {name}": change for name, change in worse.items() if change.after < floor}
+    changes = {
+        f"under {name}": _without_luck(change, comparison.clean)
+        for name, change in comparison.conditions_that("bad").items()
+    }
     changes |= {f"on the class {name}": change for name, change in comparison.costliest_classes.items()}
     return [_loss(where, change) for where, change in changes.items() if _is_harm(comparison, change, allowed)]
+
+
+def _without_luck(change: Change, clean: Change | None) -> Change:
+    """A shift may lift a biased model above its clean accuracy. Losing that luck by undoing it is no harm."""
+    luck = min(-change.change, change.before - clean.before) if clean else 0
+    if luck <= 0:
+        return change
+    low, high = change.joint_ci95
+    return change.model_copy(update={"change": change.change + luck, "joint_ci95": (low + luck, high + luck)})
 
 
 def _is_harm(comparison: Comparison, change: Change, allowed: float) -> bool:
