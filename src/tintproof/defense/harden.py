@@ -163,7 +163,7 @@ class _Job:
         chooser = Chooser(audits, division.is_unseen, options.hardening)
         candidates = CandidateTrainer(self._original, trainer, recipes, threat, self._budget, chooser)
         offers = candidates.train(training, matches, self._scratch, running.workers)
-        choice, model = chooser.choose(offers, candidates.threat.condition_names)
+        choice, model, _ = chooser.choose(offers, candidates.threat.condition_names)
 
         known = [] if given.training_images is None else [given.training_images]
         model.training_images = np.vstack([*known, self._divider.signatures(training)])

@@ -94,7 +94,7 @@ def _leading_range(camera: Results) -> str:
 
 
 def _failure(broken: Results) -> str:
-    key, worst = _surest(broken)
+    key, worst = _leading_break(broken)
     if tone_of(worst) != "bad":
         return _collapse(key, worst, "Breaks")
     confusion = worst.confusion
@@ -162,7 +162,7 @@ def _details(report: Figures) -> Iterator[str]:
     if extents := _extents(camera, others):
         yield f"It also seems to hold within: {'; '.join(extents)}."
     if broken := {key: result for key, result in camera.items() if tone_of(result) == "bad"}:
-        del broken[_surest(broken)[0]]
+        del broken[_leading_break(broken)[0]]
     if broken:
         places = (wording.worst_condition(key, each) for key, each in broken.items())
         yield f"It also breaks {'; '.join(places)}."
@@ -175,7 +175,7 @@ def _details(report: Figures) -> Iterator[str]:
         yield f"Under the stress test {key}, which no camera makes, {_cost(worst)}."
     if searches := groups.get("search"):
         key, worst = _surest(searches)
-        yield f"If someone can choose the colors, as {key} does, {_cost(worst)}, or more."
+        yield f"If someone can choose the colors, as {key} does, {_cost(worst)}."
     if not report.labeled:
         yield "These images have no labels, so this counts changed answers and not wrong ones."
 
@@ -185,6 +185,17 @@ def _cost(result: Scores) -> str:
     if result.drop is None:
         return f"{points(result.flip_rate)}% of the answers change{bounds}"
     return f"you lose {points(result.drop)} points{bounds}"
+
+
+def _leading_break(broken: Results) -> tuple[str, AttackResult]:
+    """Owners meet lamps and exposure most, so those lead unless something else is twice as bad."""
+    worst = _surest(broken)[1].harm[1][0]
+    everyday = {
+        key: result
+        for key, result in broken.items()
+        if result.name in LEADING_SWEEPS and tone_of(result) == "bad" and result.harm[1][0] >= worst / 2
+    }
+    return _surest(everyday or broken)
 
 
 def _surest(results: Results) -> tuple[str, AttackResult]:

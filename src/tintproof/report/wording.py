@@ -53,7 +53,7 @@ def extent(name: str, setting: str, found: WorkingRange) -> str:
         return f"from {low:+zg} to {high:+zg} stops".replace("+0 ", "0 ")
     if low == high:
         return ""
-    return _RANGES.get(name, f"{name} {setting} {{:g}} to {{:g}}").format(low, high)
+    return _RANGES.get(name, f"{name} {setting} {{:g}} to {{:g}}").format(low, high).replace("+0°", "0°")
 
 
 def bug(key: str, result: Measured) -> str:
