@@ -100,6 +100,22 @@ def test_batches_shrink_when_memory_runs_out(colors, tmp_path):
     assert not torch.equal(results[0][1], torch.ones(3))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no stack for signals.")
+def test_signals_still_arrive_after_compiled_networks_are_freed_out_of_order():
+    script = """
+import faulthandler, signal, torch, tintproof
+from tintproof.models.compiled import CompiledNetwork, traced
+faulthandler.enable()
+network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
+graph = traced(tintproof.load_model(network, preprocessing={"size": 8, "mean": 0, "std": 1}))
+first, second = (CompiledNetwork(graph, "f32", (1, 3, 8, 8)) for _ in range(2))
+del first, second
+signal.signal(signal.SIGUSR1, lambda *_: print("arrived"))
+signal.raise_signal(signal.SIGUSR1)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "arrived"
+
+
 def test_openvino_is_imported_without_its_telemetry():
     script = "import sys, tintproof.models.compiled as c; print(c._openvino().tools.ovc.telemetry_utils.tm.__name__)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip().endswith("telemetry_stub")

@@ -130,7 +130,9 @@ def test_a_corrector_and_a_shield_export_to_onnx_with_the_same_answers(fixed, tm
         Lamp(), preprocessing={"size": (40, 52), "mean": 0.1, "std": (0.8, 0.9, 1)}, classes="dim,bright"
     )
     model.shield = FrontEnd(shipped_shield(), fixed[1].model.shield).module()
+    model.is_hardened = True
     path = export(model, tmp_path / "deploy/model.onnx")
+    assert load_model(path).is_hardened
     session, images = onnxruntime.InferenceSession(path), nn.functional.interpolate(IMAGES, (40, 52), mode="bilinear")
     for batch in (images, images[:1] / 4, images.mean(1, keepdim=True).repeat(1, 3, 1, 1)):
         assert np.allclose(session.run(None, {"images": batch.numpy()})[0], model(batch).detach(), atol=1e-3)

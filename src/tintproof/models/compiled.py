@@ -30,7 +30,7 @@ class CompiledNetwork:
             "ENABLE_CPU_PINNING": False,  # Ranks on one host would all take the same cores.
         }
         self._shape = shape
-        self._queue = openvino.AsyncInferQueue(openvino.Core().compile_model(fixed, "CPU", settings))
+        self._queue = openvino.AsyncInferQueue(_core().compile_model(fixed, "CPU", settings))
         self._queue.set_callback(lambda request, scores: scores.append(request.get_output_tensor().data.copy()))
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -68,6 +68,12 @@ class _Scores(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model.network_scores(self.model.normalized(images))
+
+
+@cache
+def _core() -> Any:
+    """One for good. Each swaps the stack for signals, and two freed out of order let the next signal crash Python."""
+    return _openvino().Core()
 
 
 @cache

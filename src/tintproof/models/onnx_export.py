@@ -47,7 +47,12 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
         proto, outputs, output_name = _trace(classifier, classifier, "logits", None, None), "logits", None
     # What is left of the preprocessing is the resize. With it, audit needs no options to read the file.
     plain = {"mean": 0, "std": 1, "input_range": 1, "channels": "rgb"}
-    usage: dict[str, Any] = {"format_version": FORMAT_VERSION, "classes": classifier.classes, "outputs": outputs}
+    usage: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "hardened": classifier.is_hardened,
+        "classes": classifier.classes,
+        "outputs": outputs,
+    }
     usage["output_name"] = output_name
     usage["preprocessing"] = classifier.preprocessing.model_dump(mode="json") | plain
     others = {entry.key: entry.value for entry in proto.metadata_props}

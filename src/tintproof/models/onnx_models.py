@@ -144,4 +144,10 @@ def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Found:
         settings = stored["preprocessing"], stored["classes"], stored["outputs"]
     except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise InputError(f"The tintproof metadata of {path} is damaged ({reason(error)}). Export it again.") from error
-    return Found(network, *settings, output_name=stored.get("output_name"), origin="the exported file")
+    return Found(
+        network,
+        *settings,
+        output_name=stored.get("output_name"),
+        origin="the exported file",
+        is_hardened=stored.get("hardened", False),
+    )
