@@ -14,7 +14,9 @@ def reproduce(
     dataset: Annotated[str, Argument(metavar="DATASET", help="cifar10, caltech256 or tiny-imagenet.")],
     data: Annotated[str | None, Option(metavar="PATH", help="Your copy of it. The default is to download it.")] = None,
     out: Annotated[Path | None, Option(metavar="FOLDER", help="The default is runs/DATASET-BUDGET.")] = None,
-    budget: Annotated[Literal["quick", "paper"], Option(help="For a laptop, or the full schedules.")] = "quick",
+    budget: Annotated[
+        Literal["brief", "quick", "paper"], Option(help="Minutes or hours on a laptop, or the full schedules.")
+    ] = "quick",
     models: Annotated[list[str] | None, Option("--model", metavar="NAME", help="Only this model. Repeatable.")] = None,
     defenses: Annotated[
         list[str] | None, Option("--defense", metavar="NAME", help="Only none, ccp or adversarial. Repeatable.")

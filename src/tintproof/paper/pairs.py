@@ -12,6 +12,7 @@ from tintproof.report.comparison import compare
 from tintproof.report.record import AttackResult, Report
 from tintproof.report.run_folder import load_report
 
+FROM_SCRATCH = "(from scratch)"
 TRAINED = {"none": "without a defense", "ccp": "with CCP copies", "adversarial": "with noisy copies"}
 
 
@@ -27,14 +28,17 @@ Pairs = dict[Defense, list[Pair]]
 
 def read_pairs(folder: StudyFolder, dataset: str, budget: str) -> Pairs:
     """From every finished job in the folder, whichever call ran it."""
-    runs = {(job.model, job.defense): folder.run(job) for job in plan_jobs(dataset, budget) if folder.has_run(job)}
+    jobs = plan_jobs(dataset, budget)
+    runs = {(job.model, job.defense): folder.run(job) for job in jobs if folder.has_run(job)}
+    from_scratch = folder.started_from_scratch(jobs)
     pairs: Pairs = {defense: [] for defense in DEFENSES}
     for name, model in study().datasets[dataset].models.items():
+        title = f"{model.title} {FROM_SCRATCH}" if name in from_scratch else model.title
         for defense in DEFENSES:
             run, control = runs.get((name, defense)), runs.get((name, "none"))
             paper = published()[dataset][model.published_as or name][defense]
             gains = compare(control, run) if control and run and run != control else None
-            pairs[defense].append(Pair(model.title, paper, load_report(run) if run else None, gains))
+            pairs[defense].append(Pair(title, paper, load_report(run) if run else None, gains))
     return pairs
 
 

@@ -32,11 +32,13 @@ class StudyModel(BaseModel):
     architecture: str
     published_as: str | None = None
     quick: dict[str, Any]
+    from_scratch: dict[str, Any] = {}  # Laid over `quick`, where the ImageNet weights cannot be had.
 
 
 class StudyData(BaseModel):
     title: str
     classes: int
+    class_names: str | None = None  # A pattern that tells a part of this set from another set.
     images: tuple[int, int]  # To train on and to score on.
     remarks: list[str] = []
     models: dict[str, StudyModel]
@@ -67,29 +69,38 @@ def study() -> Study:
     return Study.model_validate(read_toml(Path(__file__).with_name("study.toml")))
 
 
-def plan_jobs(dataset: str, budget: str, models: Sequence[str] = (), defenses: Sequence[str] = ()) -> list[Job]:
-    """Every model with every defense, or those that are named."""
+def plan_jobs(
+    dataset: str,
+    budget: str,
+    models: Sequence[str] = (),
+    defenses: Sequence[str] = (),
+    from_scratch: Collection[str] = (),
+) -> list[Job]:
+    """Every model with every defense, or those that are named. Those in `from_scratch` forgo ImageNet's weights."""
     _require_among("data set", [dataset], study().datasets)
     _require_among("budget", [budget], study().budgets)
     known, spending = study().datasets[dataset].models, study().budgets[budget]
     _require_among(f"{dataset} model", models, known)
     _require_among("defense", defenses, DEFENSES)
+    chosen = {name: model for name, model in known.items() if name in models or not models}
     return [
-        Job(name, defense, model.architecture, _recipe(f"{dataset}-{name}", model, defense, spending), spending)
-        for name, model in known.items()
+        Job(name, defense, model.architecture, recipe, spending)
+        for name, model in chosen.items()
         for defense in DEFENSES
-        if (name in models or not models) and (defense in defenses or not defenses)
+        if defense in defenses or not defenses
+        for recipe in [_recipe(f"{dataset}-{name}", model, defense, spending, name in from_scratch)]
     ]
 
 
-def _recipe(name: str, model: StudyModel, defense: Defense, budget: Budget) -> Recipe:
+def _recipe(name: str, model: StudyModel, defense: Defense, budget: Budget, from_scratch: bool) -> Recipe:
     fields = read_toml(RECIPES / f"{name}.toml")
     if budget.recipe is not None:
         preprocessing = fields.get("preprocessing", {}) | model.quick.get("preprocessing", {})
         fields |= budget.recipe | model.quick | {"preprocessing": preprocessing}
+        fields |= model.from_scratch if from_scratch else {}
         # A defense's copies double an epoch. In so short a run, the extra steps would hide what the defense costs.
         fields["epochs"] *= 2 if defense == "none" else 1
-    return resolve_recipe("scratch", fields)
+    return resolve_recipe("scratch", fields | ({"pretrained": False} if from_scratch else {}))
 
 
 def _require_among(kind: str, names: Sequence[str], known: Collection[str]) -> None:

@@ -36,6 +36,11 @@ class StudyFolder:
         finish_interrupted_write(self.run(job))
         return (self.run(job) / REPORT).exists()
 
+    def started_from_scratch(self, jobs: Iterable[Job]) -> set[str]:
+        """The models that were planned with ImageNet's weights, and trained without."""
+        manifests = ((job, read_manifest(self.model(job))) for job in jobs if job.recipe.pretrained)
+        return {job.model for job, stored in manifests if stored and not stored.provenance["recipe"]["pretrained"]}
+
     def claim(self, settings: Mapping[str, object]) -> None:
         """Finished jobs are skipped, so a folder must never mix two studies."""
         if (file := self.path / SETTINGS).exists():
