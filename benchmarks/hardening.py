@@ -15,6 +15,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import torch
+from subjects import groceries_model, malaria_model
 from torch import Tensor
 from torchvision.transforms import v2
 
@@ -63,16 +64,9 @@ class Subject:
 
 def subject_named(data: Path, name: str) -> Subject:
     if name == "groceries":
-        folder = data / "groceries"
-        model = tintproof.load_model(
-            "mobilenetv3_small_100", folder / "model.safetensors", config=folder / "model.toml"
-        )
-        return Subject(model, folder / "photos.zip")
+        return Subject(groceries_model(data), data / "groceries/photos.zip")
     folder, other = data / "malaria", {"blue": "pink", "pink": "blue"}[name]
-    model = tintproof.load_model(
-        f"{folder}/nets.py:build", folder / f"{name}.safetensors", config=folder / "model.toml"
-    )
-    return Subject(model, folder / f"{name}.zip", folder / f"{other}.zip")
+    return Subject(malaria_model(data, name), folder / f"{name}.zip", folder / f"{other}.zip")
 
 
 def with_color_jitter(subject: Subject, seed: int, folder: Path) -> Classifier:

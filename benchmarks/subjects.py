@@ -13,5 +13,17 @@ def resnet56(data: Path) -> tintproof.Classifier:
     return tintproof.load_model("cifar_resnet56", data / "weights/resnet56-4bfd9763.th")
 
 
+def groceries_model(data: Path) -> tintproof.Classifier:
+    folder = data / "groceries"
+    return tintproof.load_model("mobilenetv3_small_100", folder / "model.safetensors", config=folder / "model.toml")
+
+
+def malaria_model(data: Path, period: str) -> tintproof.Classifier:
+    folder = data / "malaria"
+    return tintproof.load_model(
+        f"{folder}/nets.py:build", folder / f"{period}.safetensors", config=folder / "model.toml"
+    )
+
+
 def cifar_rows(data: Path, rows: range) -> ImageSet:
     return tintproof.load_data(data / "cifar10", "test").take(rows)

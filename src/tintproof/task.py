@@ -40,6 +40,10 @@ class Task(ABC):
         """How far the outputs are from losing the target. Below zero, they have lost it."""
 
     @abstractmethod
+    def profile(self, outputs: Tensor) -> Tensor:
+        """A vector of what the model sees in each image, whose mean differs between sets of different content."""
+
+    @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor: ...
 
     @abstractmethod
@@ -64,6 +68,10 @@ class Classification(Task):
     def margin(self, outputs: Tensor, targets: Tensor) -> Tensor:
         own = targets.clamp(min=0)[:, None]
         return outputs.gather(1, own)[:, 0] - outputs.scatter(1, own, -math.inf).amax(1)
+
+    def profile(self, outputs: Tensor) -> Tensor:
+        centered = outputs - outputs.mean(1, keepdim=True)
+        return centered / centered.square().sum(1, keepdim=True).sqrt()
 
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
         logarithms = outputs.log_softmax(1)

@@ -16,8 +16,8 @@ from tintproof.color.pixels import to_float, to_uint8
 from tintproof.errors import InputError, typed
 from tintproof.runtime.randomness import Draws
 
-Randomness = Literal["none", "per-image", "shared"]
-Scope = Literal["camera", "pipeline", "stress", "search", "control"]
+Randomness = Literal["none", "per-image", "shared", "estimated"]
+Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
 
 class Level(NamedTuple):
@@ -45,8 +45,8 @@ class Attack(ABC):
 
     name: ClassVar[str]
     # Could a camera, a lamp or a pipeline make this shift?
-    kind: ClassVar[Literal["plausible", "extreme", "search"]]
-    # What a trial draws: nothing, new parameters for each image, or one set that all its images share.
+    kind: ClassVar[Literal["plausible", "extreme", "search", "measured"]]
+    # What a trial draws: nothing, new parameters for each image, one set for all of them, or one of `guesses`.
     randomness: ClassVar[Randomness] = "none"
     # Attacks that are only there for comparison do not count toward a verdict on color.
     about_color: ClassVar[bool] = True
@@ -87,6 +87,10 @@ class Attack(ABC):
         """The strengths that an audit tries one by one. Most attacks have none."""
         return []
 
+    def guesses(self) -> list[Level]:
+        """For a shift that is known only roughly: the best guess, and others that show how far it may be off."""
+        return []
+
     @property
     def neutral(self) -> dict[str, float]:
         """The position that changes nothing, if levels have numbers. Charts are drawn over these settings."""
@@ -109,9 +113,11 @@ class Attack(ABC):
 
     @property
     def scope(self) -> Scope:
-        """Which question it answers. The verdict is about the camera."""
+        """Which question it answers. The verdict is about the field and the camera."""
         if not self.about_color:
             return "control"
+        if self.kind == "measured":
+            return "field"
         if self.kind == "plausible":
             return "pipeline" if self.in_software else "camera"
         return "stress" if self.kind == "extreme" else "search"

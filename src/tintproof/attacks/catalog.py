@@ -12,7 +12,8 @@ from tintproof.attacks.camera import CameraMatrix, Exposure, Gamma, Hue, Saturat
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
 from tintproof.attacks.channels import BGR, Grayscale, Identity
 from tintproof.attacks.color_searches import CCPWorst, HSVSearch, MixSearch, UniversalMix
-from tintproof.attacks.fields import Stain, Underwater
+from tintproof.attacks.domains import Stain, Underwater
+from tintproof.attacks.field import FieldShift
 from tintproof.attacks.pipeline import ChannelOrder, VideoRange
 from tintproof.errors import InputError, reason, require_at_least, require_at_most, typed
 
@@ -94,6 +95,8 @@ class Shifts:
 def parse_attack(text: str, defaults: Mapping[str, float] | None = None) -> Attack:
     """Build the attack that `text` names. `defaults` fill the settings that it has and `text` leaves out."""
     name, _, pairs = (part.strip() for part in text.partition(":"))
+    if name == FieldShift.name:
+        raise InputError("The attack 'field' is measured from photos. Pass them as --field PHOTOS.")
     if name not in ATTACKS:
         raise InputError(f"There is no attack '{name}'. Choose from: {', '.join(ATTACKS)}.")
     known = {
@@ -138,7 +141,7 @@ def resolve_attacks(
 
 def rebuilt_attack(name: str, settings: Mapping[str, Any], own: Mapping[str, type[Attack]]) -> Attack:
     """The attack that a report describes. `own` are the user's own kinds of attack, by name."""
-    if (kind := own.get(name) or ATTACKS.get(name)) is None:
+    if (kind := (ATTACKS | {FieldShift.name: FieldShift} | dict(own)).get(name)) is None:
         raise InputError(f"The run has an attack of your own, '{name}'. Pass that object among `attacks` too.")
     return TypeAdapter(kind).validate_python(settings)
 

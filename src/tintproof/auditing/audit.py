@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tintproof.attacks.catalog import Shifts, resolve_attacks
+from tintproof.auditing.field import Survey, survey_field
 from tintproof.auditing.journal import Journal, State
 from tintproof.auditing.run import Run
 from tintproof.auditing.spec import AuditSpec, Plan, economical_looks, full_sample
@@ -40,6 +41,7 @@ class Measuring:
     """The options that only an audit has.
 
     Attributes:
+        field: Unlabeled photos from where the model will run. Their shift in color becomes the attack `field`.
         precision_target: Stop once the intervals are within plus or minus this much, such as `"1%"`.
         restrict_classes: Let the model choose only among the classes that the data has.
         expect_accuracy: The clean accuracy that you know the model to have. Missing it is a serious finding.
@@ -47,6 +49,7 @@ class Measuring:
         resume: Go on with the interrupted audit in `out`, if there is one.
     """
 
+    field: Data | None = None
     precision_target: Share | None = None
     restrict_classes: bool = False
     expect_accuracy: Share | None = None
@@ -88,7 +91,7 @@ def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions)
         everything = load_data(data, options.selection.split, progress=running.progress)
         classifier = load_model(model)
         working = classifier.working_copy(pick_device(running.device))
-        spec = _settled(classifier, working.count_outputs(), everything, options, ranks, earlier)
+        spec = _settled(classifier, working, everything, options, ranks, earlier)
         running.progress.setting(f"Model: {classifier.name}, on {working.mean.device}")
         running.progress.setting(f"Preprocessing: {classifier.preprocessing}, from {classifier.origin}")
         running.progress.setting(f"Data: {spec.images}")
@@ -123,7 +126,9 @@ def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions)
                 created=datetime.now(UTC),
                 seconds=state.seconds,
             )
-            scoring = ScoringSpec(working.task, spec.classes, run.attack_specs, expected, classifier.training_images)
+            scoring = ScoringSpec(
+                working.task, spec.classes, run.attack_specs, expected, classifier.training_images, spec.field
+            )
             return score(scoring, RowReader([draft / ROWS], working.task), observed, provenance)
 
         report = ranks.from_leader(conclude)
@@ -140,9 +145,15 @@ def default_batch_size(model: Classifier) -> int:
 
 
 def _settled(
-    model: Classifier, outputs: int, everything: ImageSet, options: AuditOptions, ranks: Ranks, earlier: State | None
+    model: Classifier,
+    working: Classifier,
+    everything: ImageSet,
+    options: AuditOptions,
+    ranks: Ranks,
+    earlier: State | None,
 ) -> AuditSpec:
     measuring, running, selection = options.measuring, options.running, options.selection
+    outputs = working.count_outputs()
     target = None if measuring.precision_target is None else PrecisionTarget.read(measuring.precision_target)
     # Matched on the whole set, so that a sample neither hides a wrong name nor narrows the classes.
     matches = options.labels.match(everything, model.class_spellings(), outputs)
@@ -154,7 +165,10 @@ def _settled(
     )
     if selection.skip_unreadable:
         images = without_unreadable(images, running.workers, running.progress, ranks)
-    plans = _plans(options, images, target, is_version_1=bool(earlier and earlier.format_version == 1))
+    survey = None
+    if measuring.field is not None:
+        survey = survey_field(working, images, measuring.field, selection, running, ranks)
+    plans = _plans(options, images, target, survey, is_version_1=bool(earlier and earlier.format_version == 1))
     if (rows := sum(plan.looks[-1] * plan.passes for plan in plans.values())) > _MOST_ROWS:
         raise InputError(f"This audit would make {rows:,} predictions, over {_MOST_ROWS:,}. Lower --trials or --limit.")
     return AuditSpec(
@@ -167,6 +181,7 @@ def _settled(
         limits=options.limits,
         target=target,
         seed=running.seed,
+        field=survey.info if survey else None,
         settings={
             "trials": options.shifts.trials,
             "limit": selection.limit,
@@ -177,12 +192,14 @@ def _settled(
 
 
 def _plans(
-    options: AuditOptions, images: ImageSet, target: PrecisionTarget | None, is_version_1: bool
+    options: AuditOptions, images: ImageSet, target: PrecisionTarget | None, survey: Survey | None, is_version_1: bool
 ) -> dict[str, Plan]:
     shifts, limits = options.shifts, options.limits
     attacks, economical = shifts.resolve(), shifts.economical
     if is_version_1:  # An audit that was interrupted then ends as it began: every strength, on its whole sample.
         attacks, economical = resolve_attacks(shifts.attacks, shifts.suite, shifts.scale, shifts.bias), set()
+    if survey:
+        attacks = {survey.shift.name: survey.shift} | attacks
     names = {key: (key, attack.name, attack.scope, attack.kind) for key, attack in attacks.items()}
     limits.require_applicable(names.values(), images.labels is not None)
     plans = {}

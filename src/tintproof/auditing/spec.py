@@ -20,6 +20,7 @@ from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.report.gate import Limits
 from tintproof.report.precision import PrecisionTarget
+from tintproof.report.record import FieldInfo
 from tintproof.report.spec import AttackSpec, Strength
 from tintproof.runtime.randomness import Draws
 
@@ -50,7 +51,7 @@ class Plan:
 
     @classmethod
     def of(cls, attack: Attack, looks: tuple[int, ...], trials: int | None, most_matrices: int = 0) -> "Plan":
-        if levels := attack.levels():
+        if levels := attack.levels() or attack.guesses():
             return cls(attack, looks, len(levels))
         if attack.randomness == "none":
             return cls(attack, looks)
@@ -61,7 +62,7 @@ class Plan:
 
     @cached_property
     def levels(self) -> list[Level]:
-        return self.attack.levels()
+        return self.attack.levels() or self.attack.guesses()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -85,7 +86,7 @@ class Plan:
             settings=self.settings,
             randomness=attack.randomness,
             looks=self.looks,
-            strengths=tuple(Strength(level.label, level.position) for level in self.levels),
+            strengths=tuple(Strength(level.label, level.position) for level in attack.levels()),
             neutral=attack.neutral,
             query_budget=attack.budget(model),
         )
@@ -121,6 +122,7 @@ class AuditSpec:
     target: PrecisionTarget | None
     seed: int
     settings: Mapping[str, Any]  # Other options that a resumed audit must share.
+    field: FieldInfo | None = None
 
     @cached_property
     def order(self) -> Indices:

@@ -1,7 +1,5 @@
 """What an audit keeps of the pixels, besides its rows: histograms, and a few broken images."""
 
-import base64
-import io
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from tintproof.auditing.pictures import thumbnail_jpeg
 from tintproof.report.record import Example, Finding, Histogram, View
 from tintproof.report.rows import title_of
 from tintproof.report.spec import Observations
@@ -22,7 +20,6 @@ from tintproof.runtime.randomness import Draws
 Levels = list[list[int]]  # For each channel, how many values fall in each range of levels.
 
 _EXAMPLES = 4
-_THUMBNAIL_SIDE = 160
 _BITS_DROPPED = 3
 _BINS = 256 >> _BITS_DROPPED
 _HISTOGRAM_SIDE = 16
@@ -102,14 +99,10 @@ class Gallery:
                 del self.kept[max(self.kept)]
 
     def _view(self, seen: Seen, row: int) -> View:
-        picture = Image.fromarray(seen.pixels[row].permute(1, 2, 0).cpu().numpy())
-        picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-        # No chroma subsampling: color is what the reader came to see.
-        picture.save(jpeg := io.BytesIO(), "JPEG", quality=90, subsampling=0)
         return View(
             prediction=title_of(seen.predictions[row], self._titles),
             confidence=float(seen.confidences[row]),
-            jpeg_base64=base64.b64encode(jpeg.getvalue()).decode(),
+            jpeg_base64=thumbnail_jpeg(seen.pixels[row]),
         )
 
 

@@ -40,6 +40,7 @@ def harden(
     loading: ModelOptions,
     reading: DataOptions,
     labels: LabelOptions,
+    field: o.Field = None,
     eval_data: Annotated[str | None, o.option("Data", "Images to audit on, before and after.", metavar="DATA")] = None,
     eval_limit: Annotated[int | None, o.option("Data", "Audit on a sample of this many.", metavar="N")] = None,
     recipe: o.Recipe = None,
@@ -61,6 +62,7 @@ def harden(
                 out=out,
                 method=method,
                 from_run=from_run,
+                field=field,
                 max_clean_drop=max_clean_drop,
                 augment=augment,
                 recipe=recipe,
@@ -83,7 +85,7 @@ def harden(
         say(f"Comparison: {result.page}")
     manifest = read_manifest(out)
     reopening = [model, "--weights", out] if manifest and manifest.base == "weights" else [out]
-    images = [eval_data or data or "DATA", *reading.layout().arguments]
+    images = [eval_data or data or "DATA", *reading.layout().arguments, *(["--field", field] if field else [])]
     say("Audit it, for a verdict and a run to gate on:")
     say(f"  {shell_line('audit', *reopening, *images, *labels.arguments(), '--out', f'{out}-audit')}")
 

@@ -24,6 +24,7 @@ def audit(
     loading: ModelOptions,
     reading: DataOptions,
     labels: LabelOptions,
+    field: o.Field = None,
     restrict_classes: Annotated[
         bool, o.option("Data", "Predict only among the data's classes.", "--restrict-classes")
     ] = False,
@@ -56,6 +57,7 @@ def audit(
             loading.load(model),
             images,
             out,
+            field=field,
             full_budget=full_budget or bool(gating.baseline),
             precision_target=precision_target,
             restrict_classes=restrict_classes,

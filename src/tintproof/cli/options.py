@@ -57,6 +57,10 @@ Data = Annotated[
         help="A folder, a table, an archive, parquet, an image, a hub id, cifar10, caltech256 or tiny-imagenet.",
     ),
 ]
+Field = Annotated[
+    str | None,
+    option("Data", "Unlabeled photos from where the model will run. Measures their shift.", metavar="PHOTOS"),
+]
 Split = Annotated[str | None, option("Data", "The split to use.", metavar="NAME")]
 Limit = Annotated[int | None, option("Data", "Use a seeded sample of this many images.", metavar="N")]
 NoLabels = Annotated[bool, option("Data", "Ignore the data's labels.", "--no-labels")]
@@ -101,7 +105,7 @@ Recipe = Annotated[Path | None, option("Training", "A TOML file of training sett
 Epochs = Annotated[int | None, option("Training", "Passes over the training images.", metavar="N")]
 Augment = Annotated[list[str] | None, option("Training", "An attack to train against. Repeatable.", metavar="NAME")]
 
-_SCOPED = "For all attacks, or as ATTACK=5% or camera=5%. Repeatable."
+_SCOPED = "For all attacks, or as ATTACK=5%, camera=5% or field=5%. Repeatable."
 MaxDrop = Annotated[list[str] | None, option("Gate", f"The largest drop in accuracy. {_SCOPED}", metavar="5%")]
 MinAccuracy = Annotated[list[str] | None, option("Gate", "The lowest accuracy. Likewise.", metavar="80%")]
 MaxFlipRate = Annotated[list[str] | None, option("Gate", "The highest flip rate. Likewise.", metavar="10%")]

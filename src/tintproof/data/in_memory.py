@@ -1,6 +1,8 @@
 """Images that a Python program already holds: arrays, or a torch Dataset."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor
 from tintproof.color.pictures import upright_rgb
 from tintproof.color.pixels import is_in_unit_range
 from tintproof.data.columns import LABEL_TITLES, plain_title
+from tintproof.data.decoding import decode
 from tintproof.data.imageset import Encoded, ImageSet, Indices
 from tintproof.data.layout import Layout
 from tintproof.errors import InputError, some
@@ -87,8 +90,10 @@ def _as_label(label: Any) -> int | str | None:
 def _as_picture(image: Any, name: str, bit_depth: int | None) -> Image.Image:
     if isinstance(image, Image.Image):
         return upright_rgb(image, name, bit_depth)
+    if isinstance(image, str | os.PathLike):
+        return decode(Path(image), os.fspath(image), bit_depth)
     if not isinstance(image, Tensor | np.ndarray):
-        raise InputError(f"{name} is a {type(image).__name__}. Give PIL images, tensors or NumPy arrays.")
+        raise InputError(f"{name} is a {type(image).__name__}. Give paths, PIL images, tensors or NumPy arrays.")
     pixels = (
         image.detach().cpu().movedim(0, -1 if image.ndim == 3 else 0).numpy() if isinstance(image, Tensor) else image
     )

@@ -97,7 +97,7 @@ def label_changes(
     sizes = Counter(classes.tolist())
     if sum(size >= _FEWEST_TURNED for size in sizes.values()) < 2:
         return
-    for condition in conditions:
+    for condition in (each for each in conditions if each.attack.scope != "field"):  # A camera changes no label.
         parameters = condition.parameters(Draws.keyed(0, condition.key, 0, sample.ids))
         answers, evidence = answers_and_evidence(condition.attack.render(sample.pixels, parameters))
         # As unremarkable as nine in ten of the images that really are of the class.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tintproof.attacks import Attack
+from tintproof.auditing.field import survey_field
 from tintproof.data.batches import fingerprint_of
 from tintproof.data.imageset import ImageSet
 from tintproof.data.layout import Layout
@@ -38,7 +39,9 @@ from tintproof.report.changes import Comparison
 from tintproof.report.comparison import compare
 from tintproof.report.page import comparison_page
 from tintproof.report.publishing import publish_run
+from tintproof.report.record import FieldInfo
 from tintproof.report.run_folder import COMPARISON_PAGE, REPORT, run_folder
+from tintproof.report.wording import field_shift
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, public_name, require_apart
 from tintproof.runtime.ranks import Ranks
@@ -110,8 +113,13 @@ def _require_possible(model: Classifier, data: Data | None, options: HardenOptio
             f"{model.name} {why}, and without data nothing shows that the shipped shield would do it no harm. "
             "Give some of your photos as DATA. They need no labels."
         )
-    if data is None and (options.training.augment or options.hardening.from_run):
-        raise InputError("--augment and --from say what to train against, which needs training images. Give DATA.")
+    if data is None and (options.training.augment or options.hardening.from_run or options.hardening.field is not None):
+        raise InputError("--augment, --from and --field say what to train against, which needs images. Give DATA.")
+
+
+def _about_the_field(info: FieldInfo) -> list[str]:
+    doubts = [f"They differ in more than color, which this cannot mend: {each}." for each in info.other_differences]
+    return [f"The field photos are {field_shift(info.shift)}.", *doubts] if info.shift else []
 
 
 class _Job:
@@ -148,6 +156,12 @@ class _Job:
         running.progress.setting(f"Preprocessing: {given.preprocessing}, from {given.origin}")
         running.progress.setting(f"Training data: {training}")
 
+        remarks = []
+        if options.hardening.field is not None:
+            survey = survey_field(
+                self._original, training, options.hardening.field, options.selection, running, self._ranks
+            )
+            named, remarks = self._targeting.with_the_field(named, survey), _about_the_field(survey.info)
         audits = self._audits_for_choosing(division.choosing, named.audited_attacks if named else {})
         threat = named or self._targeting.found_by(audits)
         recipes = stages.recipes(threat, len(set(matches.values())) / self._outputs)
@@ -168,7 +182,7 @@ class _Job:
         known = [] if given.training_images is None else [given.training_images]
         model.training_images = np.vstack([*known, self._divider.signatures(training)])
         titles = given.class_titles(self._outputs, matches)
-        remarks = [*(change.in_words(titles) for change in candidates.left_out), *chooser.remarks()]
+        remarks += [*(change.in_words(titles) for change in candidates.left_out), *chooser.remarks()]
         settings["left_out"] = [change.condition for change in candidates.left_out]
         result = Hardened(model, choice, division.note, remarks, chooser.trials)
         return self._checked_and_written(result, division.report, threat.audited_attacks, settings)

@@ -6,6 +6,8 @@ from functools import cached_property
 
 from tintproof.attacks import Attack
 from tintproof.attacks.catalog import AttackChoice, Shifts, rebuilt_attack
+from tintproof.attacks.field import FieldShift
+from tintproof.auditing.field import Survey
 from tintproof.defense.augment import training_attacks
 from tintproof.defense.options import HardenOptions
 from tintproof.defense.paired_audits import PairedAudits
@@ -37,6 +39,15 @@ class Targeting:
         is_the_papers = hardening.method != "auto" and are_everyday_objects(self.model.classes, all_of_them=True)
         return self.the_papers() if self.was_begun or (is_the_papers and not hardening.from_run) else None
 
+    def with_the_field(self, named: Threat | None, survey: Survey) -> Threat:
+        if survey.info.shift is None:
+            raise NoSafeModel(
+                f"No shift found in the {survey.info.photos} field photos, so there is nothing to aim at. "
+                "Leave out --field to harden against cameras in general."
+            )
+        others = named if self.options.training.augment else self._earlier_threat
+        return Threat.named({**(others.audited_attacks if others else {}), survey.shift.name: survey.shift})
+
     def the_papers(self) -> Threat:
         return self._threat_of("ccp-variable")
 
@@ -56,7 +67,9 @@ class Targeting:
 
     def to_check(self, targets: Mapping[str, Attack]) -> dict[str, Attack]:
         """The targets and whatever was requested, and always the camera, where no harm may be done."""
-        return Shifts(suite="camera").resolve() | self.requested | dict(targets)
+        # Both models get the same shift, so the error in its estimate cancels.
+        exact = {key: each.taken_as_exact() for key, each in targets.items() if isinstance(each, FieldShift)}
+        return Shifts(suite="camera").resolve() | self.requested | dict(targets) | exact
 
     def to_choose_by(self, targets: Mapping[str, Attack]) -> dict[str, Attack]:
         """Searches are too slow to run on every candidate, unless they are the target."""

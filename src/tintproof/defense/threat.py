@@ -20,6 +20,8 @@ _LEAST_WEIGHT = 0.03
 _BACKGROUND_WEIGHT = 0.005
 # Beyond this, more harm earns no more of the training.
 _MOST_WEIGHT = 0.15
+# A shift that was measured gets over half of the training.
+_WEIGHT_OF_THE_FIELD = 2.0
 # Real light is rarely one shift at one of a sweep's strengths. So shifts are chained, and applied in part or beyond.
 _CHANCE_OF_EACH_FURTHER_SHIFT = 0.12
 _WEAKEST, _STRONGEST = 0.6, 1.1
@@ -80,12 +82,9 @@ class Threat:
 
     @classmethod
     def named(cls, attacks: Mapping[str, Attack]) -> "Threat":
-        camera = [
-            each for key, attack in attacks.items() if attack.scope == "camera" for each in _conditions(key, attack)
-        ]
-        return cls(
-            _with_background(camera), {key: attack for key, attack in attacks.items() if attack.scope != "camera"}
-        )
+        others = {key: attack for key, attack in attacks.items() if attack.scope not in ("field", "camera")}
+        camera = [each for key, attack in attacks.items() if key not in others for each in _conditions(key, attack)]
+        return cls(_with_background(camera), others)
 
     @classmethod
     def found_by(cls, report: Report, attacks: Mapping[str, Attack], insisted: Collection[str]) -> "Threat":
@@ -93,7 +92,9 @@ class Threat:
         results = report.attacks
         camera = []
         for key, attack in attacks.items():
-            if attack.scope == "camera":
+            if attack.scope == "field":
+                camera += _conditions(key, attack)
+            elif attack.scope == "camera":
                 for condition, part in zip(_conditions(key, attack), results[key].parts, strict=True):
                     camera.append(condition._replace(weight=min(_MOST_WEIGHT, _LEAST_WEIGHT + max(0, part.harm[0]))))
         others = {
@@ -134,6 +135,8 @@ class Threat:
 
 
 def _conditions(key: str, attack: Attack) -> list[Condition]:
+    if attack.scope == "field":
+        return [Condition(key, attack, None, _WEIGHT_OF_THE_FIELD)]
     return [Condition(key, attack, level) for level in attack.levels()] or [Condition(key, attack, None)]
 
 

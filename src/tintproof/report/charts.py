@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tintproof.report.record import AttackResult, Histogram, Interval, LevelScores, Scores, SweepResult
+from tintproof.report.record import AttackResult, Histogram, Interval, LevelScores, PhysicalShift, Scores, SweepResult
 
 _TICK_STEPS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
 _MOST_STEPS = 4
@@ -48,6 +48,7 @@ class Curve(NamedTuple):
     points: list[Point]
     joined: bool
     clean: float
+    field: float | None = None  # Where the field photos lie, across, in 0..1.
 
 
 def level_of(scores: Scores) -> tuple[float, Interval]:
@@ -57,7 +58,7 @@ def level_of(scores: Scores) -> tuple[float, Interval]:
     return scores.accuracy, scores.ci95
 
 
-def sweep_curve(key: str, result: AttackResult, sweep: SweepResult) -> Curve:
+def sweep_curve(key: str, result: AttackResult, sweep: SweepResult, field: PhysicalShift | None) -> Curve:
     """Against the sweep's first setting, where any others are nearest to neutral."""
     clean = _clean_level(result)
     if not sweep.neutral:
@@ -76,7 +77,9 @@ def sweep_curve(key: str, result: AttackResult, sweep: SweepResult) -> Curve:
     shown = [level for level in sweep.levels if all(level.position[n] == nearest.position[n] for n, _ in others)]
     values: dict[float, tuple[float, Interval | None]] = {} if off_center(nearest) else {unchanged: (clean, None)}
     values |= {level.position[setting]: _against(clean, level) for level in shown}
-    return Curve(key, setting, _points(values, lambda strength: strength), True, clean)
+    low, high, marked = min(values), max(values), getattr(field, setting, None)
+    across = None if marked is None else _spread([low, high, min(high, max(low, marked))])[-1]
+    return Curve(key, setting, _points(values, lambda strength: strength), True, clean, across)
 
 
 def search_curve(key: str, result: AttackResult) -> Curve:

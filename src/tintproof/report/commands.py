@@ -26,8 +26,8 @@ class NextCommands:
             return f"tintproof.harden(model, data, out={out!r}{f', from_run={run!r}' if run else ''})"
         return shell_line("harden", *inputs, *(["--from", run] if run else []), "--out", out)
 
-    def gate(self, labeled: bool, limit: float) -> str:
-        option, share = "max_drop" if labeled else "max_flip_rate", f"camera={limit * 100:g}%"
+    def gate(self, labeled: bool, limit: float, scope: str = "camera") -> str:
+        option, share = "max_drop" if labeled else "max_flip_rate", f"{scope}={limit * 100:g}%"
         if not self.invocation.run:
             return f"tintproof.gate(report, {option}={share!r})"
         return shell_line("gate", self.invocation.run, f"--{option.replace('_', '-')}", share)

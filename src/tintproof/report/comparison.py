@@ -30,6 +30,8 @@ class _Run:
         """An attack's rows by the label of their strength, which is empty if it has none."""
         result = self.report.attacks[key]
         outcomes = self._renumbered(self.rows.outcomes(key, result.randomness == "shared"))
+        if result.randomness == "estimated":
+            outcomes = outcomes.best_guess()
         if not result.sweep:
             return {"": replace(outcomes, tail=result.tail)}
         levels = result.sweep.levels
@@ -198,7 +200,7 @@ def _paired_attacks(first: Report, second: Report, runs: str) -> Iterator[tuple[
 
 def _likeness(one: AttackResult, other: AttackResult) -> float:
     """1 for the same settings, less for sweeps that share only some strengths, and 0 for anything else."""
-    differing = {name for name in one.settings if one.settings[name] != other.settings.get(name)} - {"images"}
+    differing = {name for name in one.settings if one.settings[name] != other.settings.get(name)} - {"images", "errors"}
     if not (one.sweep and other.sweep):
         return float(not differing)
     mine, theirs = ({level.label for level in sweep.levels} for sweep in (one.sweep, other.sweep))

@@ -35,6 +35,13 @@ def findings_in(
             message="The model does better with red and blue swapped, so it probably expects BGR.",
             remedy="Pass --channels bgr.",
         )
+    if spec.field and (differences := spec.field.other_differences):
+        yield Finding(
+            code="field-content",
+            serious=False,
+            message=f"The field photos differ in more than color: {'; '.join(differences)}.",
+            remedy="Give field photos of the same kinds of things, framed alike. Or label some, and audit on those.",
+        )
     yield from _about_the_images(spec, rows, clean, gray_images)
 
 

@@ -8,7 +8,7 @@ from tintproof.errors import InputError
 from tintproof.report.changes import Change
 from tintproof.report.comparison import compare
 from tintproof.report.limits import Limit, LimitChoice, Share, read_share
-from tintproof.report.record import Finding, Interval, Measured, Report, Scores
+from tintproof.report.record import INTERVALS, Finding, Interval, Measured, Report, Scores
 from tintproof.report.run_folder import load_report, require_own_rows
 from tintproof.report.statistics import images_needed
 from tintproof.report.tolerance import class_limit, tone_of_class
@@ -18,7 +18,6 @@ Outcome = Literal["passed", "undecided", "failed"]
 
 DEFAULT_REGRESSION = 0.02
 _SEVERITY: tuple[Outcome, ...] = ("passed", "undecided", "failed")
-_INTERVALS = {"drop": "drop_ci95", "accuracy": "ci95", "flip_rate": "flip_rate_ci95"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Limits:
     """What a run is held to. Given to an audit, they make it go on until they can be decided.
 
     Each is one share for all attacks, such as `0.05` or `"5%"`, or a mapping to shares from an attack's key or name,
-    or from `camera`, `pipeline`, `plausible` (both), `extreme` or `search`.
+    or from `field`, `camera`, `pipeline`, `plausible` (both), `extreme` or `search`.
     """
 
     max_drop: LimitChoice = None
@@ -109,7 +108,7 @@ class Limits:
         """The checks on one of an attack's strengths, or on its summary."""
         for measure, limit in self.by_measure().items():
             if (share := limit.for_attack(key, result.name, result.scope, result.kind)) is not None:
-                value, interval = getattr(part, measure), getattr(part, _INTERVALS[measure])
+                value, interval = getattr(part, measure), getattr(part, INTERVALS[measure])
                 yield Check(key, measure, part.images, value, interval, share, ceiling=measure != "accuracy")
 
     def on_attack(self, key: str, result: Measured) -> Iterator[Check]:

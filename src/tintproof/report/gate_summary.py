@@ -19,6 +19,10 @@ def headline(decision: Decision) -> str:
     if gaps := [finding for finding in decision.findings if finding.prevents_passing]:
         return f"The gate cannot pass without evidence. {gaps[0].remedy}"
     undecided = [check for check in decision.checks if check.outcome == "undecided"]
+    if any(check.subject.startswith("field") for check in undecided):
+        remedies = [finding.remedy for finding in decision.findings if finding.code == "field-content"]
+        remedy = remedies[0] if remedies else "More field photos, and more labeled images, narrow its interval."
+        return f"The gate cannot decide on the field. {remedy}"
     needs = [check.images_needed for check in undecided]
     if None in needs:
         return "The gate cannot decide: a result sits on its limit, so more images may not help. Move the limit."

@@ -1,18 +1,20 @@
 """From one attack's rows to its rates, each with its interval."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betaincinv, ndtri
 
-from tintproof.report.record import LevelScores, Measured, Scores, SweepResult, WeakClass
+from tintproof.report.record import INTERVALS, LevelScores, Measured, Scores, SweepResult, WeakClass
 from tintproof.report.rows import Outcomes, title_of
 from tintproof.report.spec import AttackSpec
 from tintproof.report.statistics import TAIL, difference, rate, relative_drop, tail_at_look
 
 _CLASSES_LOOKED_AT = 3
+_Z = float(-ndtri(TAIL))
 
 
 def measure(spec: AttackSpec, outcomes: Outcomes, titles: Sequence[str]) -> Measured:
@@ -26,6 +28,8 @@ def measure(spec: AttackSpec, outcomes: Outcomes, titles: Sequence[str]) -> Meas
         worst = max(range(len(levels)), key=lambda level: levels[level].harm[0])
         sweep = SweepResult(levels=levels, worst=worst, neutral=dict(spec.neutral), smallest_breaks=[])
         fields = _at_the_worst(parts, levels, worst) | {"sweep": sweep}
+    elif spec.randomness == "estimated":
+        fields = _with_the_estimates_error([scores(guess) for _, guess in outcomes.split_by(outcomes.trials)])
     else:
         fields = scores(parts[0]) | {"tail": parts[0].tail}
     weakest = _weakest_class(spec, parts, titles)
@@ -34,6 +38,8 @@ def measure(spec: AttackSpec, outcomes: Outcomes, titles: Sequence[str]) -> Meas
 
 def conditions(spec: AttackSpec, outcomes: Outcomes) -> list[Outcomes]:
     """The rows of each strength, or all of them as one, with intervals that allow for where they stopped."""
+    if spec.randomness == "estimated":
+        return [outcomes.best_guess()]
     parts = [part for _, part in outcomes.split_by(outcomes.trials)] if spec.strengths else [outcomes]
     return [replace(part, tail=tail_at_look(spec.looks, part.image_count)) for part in parts]
 
@@ -56,6 +62,20 @@ def scores(outcomes: Outcomes) -> dict[str, Any]:
     fields = accuracy(outcomes)
     for name, estimate in estimates.items():
         fields |= {name: estimate.value, f"{name}_ci95": estimate.interval}
+    return fields
+
+
+def _with_the_estimates_error(guesses: list[dict[str, Any]]) -> dict[str, Any]:
+    """The best guess's figures. Each end of an interval moves out by how far the other guesses stray to its side."""
+    fields, *others = guesses
+    for name, interval in INTERVALS.items():
+        if others and fields.get(interval):
+            value, (low, high) = fields[name], fields[interval]
+            strays = np.array([other[name] - value for other in others])
+            below, above = (_Z * np.sqrt(2 * np.square(side).mean()) for side in (strays.clip(max=0), strays.clip(0)))
+            least = -1.0 if "drop" in name else 0.0
+            low, high = value - math.hypot(value - low, below), value + math.hypot(high - value, above)
+            fields[interval] = max(min(least, value), low), min(1.0, high)
     return fields
 
 

@@ -9,6 +9,7 @@ from tintproof.report.charts import Axis, Curve, histogram_lines, level_of, sear
 from tintproof.report.record import AttackResult, ClassScores, Report
 from tintproof.report.tolerance import tone_of
 from tintproof.report.verdict import SCOPE_TITLES, by_scope
+from tintproof.report.wording import field_shift
 
 _MOST_OPENED = 4
 _MOST_CLASSES = 10
@@ -24,7 +25,7 @@ _templates = Environment(
 _templates.filters.update(
     points=figures.points, percent=figures.percent, span=figures.span, counted=figures.count, setting=typed
 )
-_templates.globals.update(tone_of=tone_of, level_of=level_of, histogram_lines=histogram_lines)
+_templates.globals.update(tone_of=tone_of, level_of=level_of, histogram_lines=histogram_lines, field_shift=field_shift)
 
 
 def render(template: str, **values: object) -> str:
@@ -34,7 +35,8 @@ def render(template: str, **values: object) -> str:
 def report_page(report: Report) -> str:
     groups, results = by_scope(report), report.attacks.items()
     closeups = {key: _hardest_hit(result) for group in groups.values() for key, result in _worst_first(group)}
-    sweeps = [sweep_curve(key, result, result.sweep) for key, result in results if result.sweep]
+    shift = report.field.shift if report.field and not report.field.other_differences else None
+    sweeps = [sweep_curve(key, result, result.sweep, shift) for key, result in results if result.sweep]
     searches = [search_curve(key, result) for key, result in results if result.search and result.search.budget > 2]
     intervals = [report.clean.ci95 or (0, 0), *(level_of(result)[1] for _, result in results)]
     return render(

@@ -32,7 +32,11 @@ def publish_run(run: Path, folder: Path) -> None:
     write_rows(pa.table(columns, schema=SCHEMA), folder / ROWS)
     provenance = _without_paths(report.provenance).model_copy(update={"rows_sha256": rows_digest(folder / ROWS)})
     attacks = {key: _without_images(result) for key, result in report.attacks.items()}
-    write_report(with_verdict(Figures(**dict(report) | {"attacks": attacks, "provenance": provenance})), folder)
+    field = report.field and report.field.model_copy(
+        update={"source": public_name(report.field.source), "pictures": None}
+    )
+    figures = Figures(**dict(report) | {"attacks": attacks, "field": field, "provenance": provenance})
+    write_report(with_verdict(figures), folder)
 
 
 def _without_images(result: AttackResult) -> AttackResult:

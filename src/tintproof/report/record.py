@@ -2,15 +2,25 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
 SCHEMA_VERSION = 1
 
 Interval = tuple[float, float]
-Kind = Literal["plausible", "extreme", "search"]
-Scope = Literal["camera", "pipeline", "stress", "search", "control"]
+Kind = Literal["plausible", "extreme", "search", "measured"]
+Randomness = Literal["none", "per-image", "shared", "estimated"]
+Jpeg = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]  # In base64.
+Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
+
+# Each figure of `Scores`, with the name of its interval.
+INTERVALS = {
+    "accuracy": "ci95",
+    "drop": "drop_ci95",
+    "relative_drop": "relative_drop_ci95",
+    "flip_rate": "flip_rate_ci95",
+}
 
 # Reports from before there were scopes have only a name and a kind.
 _SCOPES: dict[str, Scope] = {
@@ -97,7 +107,7 @@ class View(Record):
 
     prediction: str
     confidence: float
-    jpeg_base64: str = Field(repr=False, pattern=r"^[A-Za-z0-9+/=]*$")
+    jpeg_base64: Jpeg = Field(repr=False)
 
 
 class Example(Record):
@@ -184,7 +194,7 @@ class AttackResult(Measured):
     description: str
     about_color: bool
     settings: dict[str, Any]
-    randomness: Literal["none", "per-image", "shared"]
+    randomness: Randomness
     trials: list[float] | None = Field(repr=False)
     trial_flip_rates: list[float] = Field(repr=False)
     spread: Spread | None = None
@@ -217,6 +227,38 @@ class Finding(Record):
     def prevents_passing(self) -> bool:
         """Whether a run with it could show a model to break, but not to hold."""
         return self.code in ("mostly-gray", "one-class", "no-color-shift")
+
+
+class PhysicalShift(Record):
+    """In the settings of the camera sweeps, with the user's own images taken as daylight."""
+
+    kelvin: float
+    tint: float
+    stops: float
+    power: float
+    factor: float
+    degrees: float
+    haze: float  # How far black is lifted toward white.
+
+
+class FieldPictures(Record):
+    original: list[Jpeg]
+    shifted: list[Jpeg]
+    field: list[Jpeg]
+
+
+class FieldInfo(Record):
+    """What the field photos show. What their shift costs is the attack `field`."""
+
+    source: str
+    photos: int
+    p_value: float
+    shift: PhysicalShift | None  # None if no shift was found.
+    other_differences: list[str]  # With any, the shift may be one of content, and its cost is unknown.
+    undone_photos: int
+    changed_when_undone: float
+    changed_when_undone_ci95: Interval
+    pictures: FieldPictures | None = Field(None, repr=False)
 
 
 class ModelInfo(Record):
@@ -312,6 +354,7 @@ class Figures(Record):
     findings: list[Finding]
     clean: CleanResult
     attacks: dict[str, AttackResult]
+    field: FieldInfo | None = None
     provenance: Provenance
 
     @property

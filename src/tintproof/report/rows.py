@@ -131,6 +131,10 @@ class Outcomes:
         distinct, starts = np.unique(keys[order], return_index=True)
         return zip(distinct.tolist(), map(self.take, np.split(order, starts[1:])), strict=False)
 
+    def best_guess(self) -> "Outcomes":
+        """Of an estimated shift's trials, the first is the estimate itself."""
+        return self.take(np.flatnonzero(self.trials == 0))
+
     def among(self, count: int) -> "Outcomes":
         """With intervals wide enough that `count` of them hold at once (Bonferroni)."""
         return replace(self, tail=self.tail / count)

@@ -10,6 +10,7 @@ import numpy as np
 from tintproof.report.findings import findings_in
 from tintproof.report.measures import accuracy, conditions, measure, scores
 from tintproof.report.record import (
+    INTERVALS,
     AttackResult,
     Break,
     ClassAccuracy,
@@ -35,6 +36,8 @@ _MOST_DESTINATIONS = 5
 def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance: Provenance) -> Report:
     clean = _clean_result(rows.outcomes(), spec.classes)
     attacks = {key: _attack_result(key, spec, rows, observed) for key in spec.attacks}
+    if spec.field and spec.field.other_differences:
+        attacks["field"] = _unknown(attacks["field"])
     findings = [*observed.findings, *findings_in(spec, rows, clean, attacks, observed.gray_images)]
     return with_verdict(
         Figures(
@@ -43,9 +46,16 @@ def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance
             findings=findings,
             clean=clean,
             attacks=attacks,
+            field=spec.field,
             provenance=provenance,
         )
     )
+
+
+def _unknown(result: AttackResult) -> AttackResult:
+    """With intervals that rule nothing out, so that neither a verdict nor a gate can lean on its figures."""
+    widest = {name: (-1.0 if "drop" in name else 0.0, 1.0) for name in INTERVALS.values() if getattr(result, name)}
+    return result.model_copy(update=widest | {"weakest_class": None})
 
 
 def _clean_result(outcomes: Outcomes, titles: Sequence[str]) -> CleanResult:
@@ -73,7 +83,7 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
         randomness=attack.randomness,
         trials=accuracies,
         trial_flip_rates=flip_rates,
-        spread=None if sweep else _spread(accuracies or flip_rates, outcomes),
+        spread=None if sweep or attack.randomness == "estimated" else _spread(accuracies or flip_rates, outcomes),
         search=_search_result(outcomes, attack.query_budget) if attack.query_budget else None,
         per_class=[ClassScores(name=title_of(label, titles), **scores(part)) for label, part in classes],
         flips_to=_destinations(shown, titles),

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from tintproof.duplicates import Signatures
-from tintproof.report.record import Example, Finding, Histogram, Kind, Scope
+from tintproof.report.record import Example, FieldInfo, Finding, Histogram, Kind, Randomness, Scope
 from tintproof.task import Task
 
 
@@ -23,7 +23,7 @@ class AttackSpec:
     kind: Kind
     scope: Scope
     settings: dict[str, Any]
-    randomness: Literal["none", "per-image", "shared"]
+    randomness: Randomness
     looks: tuple[int, ...]
     strengths: tuple[Strength, ...] = ()
     neutral: Mapping[str, float] = field(default_factory=dict)
@@ -37,6 +37,7 @@ class ScoringSpec:
     attacks: Mapping[str, AttackSpec]
     expected_accuracy: float | None = None
     training_images: Signatures | None = None
+    field: FieldInfo | None = None
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def report_view(report: Report) -> RenderableType:
         table.add_row(Text(scope.capitalize(), "bold"))
         for key, result in group.items():
             level = [_cell(result.accuracy, result.ci95)] if report.labeled else []
-            harm = _cell(*result.harm, style=_COLORS[tone_of_attack(result)] if scope == "camera" else "")
+            harm = _cell(*result.harm, style=_COLORS[tone_of_attack(result)] if scope in ("field", "camera") else "")
             table.add_row(_attack_name(key, result), *level, harm, f"{result.images:,}")
     spreads = [plain(line, "dim") for key, result in report.attacks.items() if (line := _spread(key, result))]
     doubts = _findings(finding for finding in report.findings if not finding.serious)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tintproof.report import wording
 from tintproof.report.commands import NextCommands
+from tintproof.report.field_verdict import led_by_the_field
 from tintproof.report.figures import count, points, span
 from tintproof.report.record import AttackResult, Figures, Report, Scope, Scores, Verdict
 from tintproof.report.statistics import images_needed
@@ -21,6 +22,7 @@ from tintproof.report.tolerance import (
 Results = Mapping[str, AttackResult]
 
 SCOPE_TITLES: dict[Scope, str] = {
+    "field": "Field: the shift measured in your field photos",
     "camera": "Camera: what light and cameras do",
     "pipeline": "Pipeline: bugs in software",
     "stress": "Stress tests",
@@ -39,7 +41,10 @@ def by_scope(report: Figures) -> dict[Scope, dict[str, AttackResult]]:
 
 
 def with_verdict(figures: Figures) -> Report:
-    return Report(**dict(figures) | {"verdict": _verdict(figures)})
+    verdict = _verdict(figures)
+    if "field" in figures.attacks and verdict.outcome != "invalid":
+        verdict = led_by_the_field(figures, verdict)
+    return Report(**dict(figures) | {"verdict": verdict})
 
 
 def _verdict(report: Figures) -> Verdict:
@@ -101,7 +106,7 @@ def _failure(broken: Results) -> str:
     example = (
         f"; {confusion.before} becomes {confusion.after}" if confusion and confusion.times >= _FEWEST_CONFUSIONS else ""
     )
-    return f"Breaks {wording.worst_condition(key, worst)}: {_fall(worst)}{example}."
+    return f"Breaks {wording.worst_condition(key, worst)}: {wording.fall(worst)}{example}."
 
 
 def _collapse(key: str, result: AttackResult, verb: str) -> str:
@@ -109,7 +114,7 @@ def _collapse(key: str, result: AttackResult, verb: str) -> str:
     assert weak is not None
     levels = [level for level in result.sweep.levels if level.label == weak.strength] if result.sweep else []
     where = wording.condition(key, result.name, levels[0] if levels else None)
-    return f"{verb} for the class {weak.name} ({count(weak.images, 'image')}) {where}: {_fall(weak)}."
+    return f"{verb} for the class {weak.name} ({count(weak.images, 'image')}) {where}: {wording.fall(weak)}."
 
 
 def _doubt(still_open: Results) -> str:
@@ -121,12 +126,6 @@ def _doubt(still_open: Results) -> str:
     cost = f"loses {points(harm)} points" if worst.drop is not None else f"changes {points(harm)}% of its answers"
     where = wording.worst_condition(key, worst)
     return f"It {cost} ({span(interval)}) {where}, and the line is {tolerated(worst) * 100:g}."
-
-
-def _fall(scores: Scores) -> str:
-    if scores.accuracy is None:
-        return f"{scores.flip_rate:.0%} of the answers change"
-    return f"accuracy falls from {scores.accuracy + scores.harm[0]:.0%} to {scores.accuracy:.0%}"
 
 
 def _how_to_decide(report: Figures, camera: Results, still_open: Results) -> tuple[str, str]:

@@ -1,8 +1,11 @@
 """Shifts in the words of someone who owns a camera."""
 
-from tintproof.report.record import LevelScores, Measured
+from collections.abc import Iterator
+
+from tintproof.report.record import LevelScores, Measured, PhysicalShift, Scores
 from tintproof.report.tolerance import WorkingRange
 
+_DAYLIGHT = 6500
 # Each is the name for light up to that temperature.
 _LAMPS = ((3400, "warm bulbs"), (5200, "warm light"), (7200, "daylight"), (float("inf"), "blue shade"))
 _RANGES = {
@@ -25,6 +28,8 @@ def condition(key: str, name: str, level: LevelScores | None) -> str:
             lamp = next(lamp for hottest, lamp in _LAMPS if kelvin <= hottest)
             cast = ", green tint" if tint > 0 else ", magenta tint" if tint < 0 else ""
             return f"under {lamp} ({kelvin:g} K{cast})"
+        case "field", _:
+            return "under the field's shift"
         case "exposure", {"stops": stops}:
             return f"at {_stops(abs(stops))} too {'bright' if stops > 0 else 'dark'}"
         case "gamma", {"power": power}:
@@ -56,11 +61,40 @@ def extent(name: str, setting: str, found: WorkingRange) -> str:
     return _RANGES.get(name, f"{name} {setting} {{:g}} to {{:g}}").format(low, high).replace("+0°", "0°")
 
 
+def fall(scores: Scores) -> str:
+    if scores.accuracy is None:
+        return f"{scores.flip_rate:.0%} of the answers change"
+    return f"accuracy falls from {scores.accuracy + scores.harm[0]:.0%} to {scores.accuracy:.0%}"
+
+
 def bug(key: str, result: Measured) -> str:
     """What follows `If your code`."""
     label = result.sweep.worst_level.label if result.sweep else ""
     return _BUGS[result.name].format(label) if result.name in _BUGS else f"causes {key} {label}".strip()
 
 
+def field_shift(shift: PhysicalShift) -> str:
+    """Such as `about 1200 K warmer, half a stop darker`."""
+    parts = list(_noticeable(shift))
+    return f"about {', '.join(parts)}" if parts else "only slightly different in color"
+
+
+def _noticeable(shift: PhysicalShift) -> Iterator[str]:
+    if abs(warming := round(_DAYLIGHT - shift.kelvin, -2)) >= 200:
+        yield f"{abs(warming):.0f} K {'warmer' if warming > 0 else 'cooler'}"
+    if abs(shift.tint) >= 0.004:
+        yield f"{abs(shift.tint):.3f} Duv more {'green' if shift.tint > 0 else 'magenta'}"
+    if abs(shift.stops) >= 0.15:
+        yield f"{_stops(round(abs(shift.stops), 1))} {'brighter' if shift.stops > 0 else 'darker'}"
+    if abs(shift.power - 1) >= 0.07:
+        yield f"{'darker' if shift.power > 1 else 'lighter'} in the shadows (gamma {shift.power:g})"
+    if abs(shift.factor - 1) >= 0.1:
+        yield f"{abs(shift.factor - 1):.0%} {'more' if shift.factor > 1 else 'less'} saturated"
+    if abs(shift.degrees) >= 4:
+        yield f"{shift.degrees:+.0f}° off in hue"
+    if abs(shift.haze) >= 0.02:
+        yield f"{abs(shift.haze) * 255:.0f} levels {'lighter' if shift.haze > 0 else 'deeper'} in the blacks"
+
+
 def _stops(count: float) -> str:
-    return "one stop" if count == 1 else f"{count:g} stops"
+    return {0.5: "half a stop", 1: "one stop"}.get(count, f"{count:g} stops")

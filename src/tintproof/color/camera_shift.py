@@ -1,0 +1,56 @@
+"""How one camera's colors differ from another's, in seven settings that are all zero where nothing differs."""
+
+import torch
+from torch import Tensor
+
+from tintproof.color.pixels import affine
+from tintproof.color.spaces import BT601, from_linear, to_linear, ycbcr_matrix
+
+# Exposure is in stops and hue in radians. Haze is a share of white. The others are logarithms of factors.
+SETTINGS = ("exposure", "warmth", "tint", "gamma", "saturation", "hue", "haze")
+
+# What the first three do to the logarithms of the red, green and blue gains.
+_GAINS = torch.tensor([[0.6931, 0.6931, 0.6931], [1, -0.2, -1], [-0.715, 0.285, -0.715]])
+
+
+def channel_gains(settings: Tensor) -> Tensor:
+    """On linear light. Against a real lamp, these fit as well as a full matrix does."""
+    return (settings[..., :3, None] * _GAINS.to(settings)).sum(-2).exp()
+
+
+def shifted(images: Tensor, settings: Tensor, black_level: Tensor) -> Tensor:
+    """Images `(N, 3, H, W)` in 0..1 under settings `(N, 7)` or `(1, 7)`, in the order in which a camera works.
+
+    `black_level` is the RGB that the camera records without any light, and which no lamp changes.
+    """
+    gamma, saturation, hue, haze = settings[:, 3:].unbind(1)
+    exposed = _lit(images, channel_gains(settings), black_level)
+    colored = affine(exposed.pow(_per_image(gamma.exp())), _chroma_matrix(saturation, hue))
+    return (colored + _per_image(haze) * (1 - colored)).clamp(0, 1)
+
+
+def unshifted(images: Tensor, settings: Tensor, black_level: Tensor) -> Tensor:
+    """The inverse of `shifted`, wherever that did not clip."""
+    gamma, saturation, hue, haze = settings[:, 3:].unbind(1)
+    colored = (images - _per_image(haze)) / (1 - _per_image(haze))
+    exposed = affine(colored, _chroma_matrix(-saturation, -hue)).clamp(0, 1).pow(_per_image((-gamma).exp()))
+    return _lit(exposed, 1 / channel_gains(settings), black_level)
+
+
+def _lit(images: Tensor, gains: Tensor, black_level: Tensor) -> Tensor:
+    dark = to_linear(black_level.to(images)).view(3, 1, 1)
+    return from_linear(dark + (to_linear(images) - dark) * gains[..., None, None])
+
+
+def _chroma_matrix(saturation: Tensor, hue: Tensor) -> Tensor:
+    """Scales and turns the two color differences, and keeps luma."""
+    cosine, sine = saturation.exp() * hue.cos(), saturation.exp() * hue.sin()
+    one, zero = torch.ones_like(hue), torch.zeros_like(hue)
+    turn = torch.stack([one, zero, zero, zero, cosine, -sine, zero, sine, cosine], 1).unflatten(1, (3, 3))
+    to_ycbcr = ycbcr_matrix(BT601).double()
+    matrix: Tensor = torch.linalg.solve(to_ycbcr, turn.cpu().double() @ to_ycbcr).float()
+    return matrix
+
+
+def _per_image(values: Tensor) -> Tensor:
+    return values[:, None, None, None]
