@@ -20,8 +20,8 @@ from tintproof.auditing.spec import Plan, economical_looks
 from tintproof.auditing.stopping import still_open
 from tintproof.report.gate import Limits
 from tintproof.report.measures import measure
+from tintproof.report.outcomes import Outcomes
 from tintproof.report.precision import PrecisionTarget
-from tintproof.report.rows import Outcomes
 from tintproof.report.statistics import Design, difference, rate, relative_drop
 
 TARGET = 0.93

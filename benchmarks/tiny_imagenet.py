@@ -13,7 +13,7 @@ from tintproof.cli.console import TerminalProgress
 from tintproof.defense.train import Defense
 from tintproof.paper.study import RECIPES
 from tintproof.report.figures import points, span
-from tintproof.report.rows import Outcomes
+from tintproof.report.outcomes import Outcomes
 from tintproof.report.run_folder import load_report, open_rows
 from tintproof.report.statistics import Estimate, difference, rate
 

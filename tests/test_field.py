@@ -1,6 +1,7 @@
 """Field photos: the shift is recovered from unpaired photos, and whatever color cannot explain is said."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tintproof.report.record import PhysicalShift
 from tintproof.report.wording import field_shift
 
 SIDE = 24
+BRIEF = {"min_steps": 250, "max_steps": 250}
 
 
 def scenes(count, seed, patches=6, classes=(0, 1, 2)):
@@ -59,11 +61,10 @@ def test_a_warm_dark_room_is_measured_and_its_cost_predicted(tmp_path):
     assert next(iter(report.attacks)) == "field"
     assert result.accuracy == pytest.approx(truth, abs=0.08)
     assert result.ci95[0] < truth < result.ci95[1]
-    assert shift.stops == pytest.approx(-0.93, abs=0.1)  # The logarithm of WARM's luminance.
+    assert shift.stops == pytest.approx(-0.93, abs=0.3)  # WARM's luminance, of which a tone curve can explain part.
     assert 4400 < shift.kelvin < 5000
     assert report.verdict.outcome == "breaks"
-    assert report.verdict.headline.startswith("The 50 field photos are about 1")
-    assert "K warmer" in report.verdict.headline
+    assert re.match(r"The 50 field photos are about \d+ K warmer, [\d.]+ stops darker", report.verdict.headline)
     assert any("outside the model's working range in white-balance" in line for line in report.verdict.details)
     assert report.field.changed_when_undone == pytest.approx(1 - truth, abs=0.2)
     assert tintproof.gate(tmp_path / "run", max_drop="field=5%").outcome == "failed"
@@ -83,6 +84,12 @@ def test_two_samples_of_the_same_data_rarely_show_a_shift():
     estimates = [estimate_shift(planes(scenes(80, seed)[0]), planes(scenes(30, 99 + seed)[0]), 0) for seed in range(20)]
     assert sum(each.is_found for each in estimates) <= 2
     assert 0.3 < np.mean([each.p_value for each in estimates]) < 0.7
+
+
+def test_a_shift_that_leaves_no_overlap_is_found():
+    estimate = estimate_shift(planes(scenes(40, 0)[0]), planes(lit(scenes(30, 1)[0], 1 / 8)), 0)
+    assert estimate.is_found
+    assert estimate.settings[0] == pytest.approx(-3, abs=0.3)
 
 
 def test_no_shift_is_said_and_passes_the_gate():
@@ -146,7 +153,7 @@ def test_the_guesses_have_the_estimates_mean_and_covariance():
 
 def test_the_estimates_error_adds_to_the_sampling_error_in_quadrature():
     stray = 0.04 / 1.959964
-    guesses = [{"accuracy": 0.5, "ci95": (0.47, 0.53)}, {"accuracy": 0.5 - stray}, {"accuracy": 0.5}]
+    guesses = [{"score": 0.5, "ci95": (0.47, 0.53)}, {"score": 0.5 - stray}, {"score": 0.5}]
     assert _with_the_estimates_error(guesses)["ci95"] == pytest.approx((0.45, 0.53))
 
 
@@ -160,7 +167,7 @@ def test_hardening_wins_back_the_fields_loss(tmp_path):
     for path in there.rglob("*.png"):
         Image.fromarray(lit(np.asarray(Image.open(path)), 0.4)).save(path)
     photos = tintproof.load_data(there).sample(50, 0)
-    result = tintproof.harden(lamp_model(), data, field=photos, method="shield", out=tmp_path / "model")
+    result = tintproof.harden(lamp_model(), data, field=photos, method="shield", recipe=BRIEF, out=tmp_path / "model")
 
     before, after = (tintproof.audit(each, there, attacks="identity").clean for each in (lamp_model(), result.model))
     assert before.accuracy == 0.5

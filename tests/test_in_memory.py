@@ -55,7 +55,7 @@ def test_a_dataset_that_would_mislead_is_refused(colors, transform, message):
         (ARRAY.astype(float), r"floats in 0\.\.1"),
         (ARRAY / 255 / 8 - 0.05, "do not center"),
         (TENSOR.numpy(), r"arrays \(H, W, 3\)"),
-        ((ARRAY, np.eye(3)), "argmax"),
+        ((ARRAY, np.eye(3) / 2), "a row of 0 and 1"),
         ((ARRAY, LABELS[:2]), "3 images and 2 labels"),
         (torch.utils.data.DataLoader(TensorDataset(TENSOR)), "not a DataLoader"),
     ],

@@ -124,7 +124,6 @@ def test_a_column_of_splits_by_another_name(tmp_path, title, values):
     [
         ('path,label\n000.png,red\n001.png,"green\n002.png,blue', "line 3 opens a quote"),
         ('path,label,note\n000.png,red,"big\n001.png,green,\n002.png,blue,12"', "line 2 opens a quote"),
-        ("path,red,green\n000.png,1,1\n001.png,0,1", "line 2 is marked in several one-hot columns"),
     ],
 )
 def test_rows_are_never_lost_or_merged_silently(tmp_path, text, message):

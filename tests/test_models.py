@@ -107,7 +107,7 @@ def test_the_fingerprint_follows_weights_and_preprocessing():
     [
         (ChannelMeans(), [*COLORS, "pink"], "3 outputs but 4 class names"),
         (ChannelMeans(), None, "does not name its classes"),
-        (nn.Identity(), COLORS, r"must return logits.*\(5, 3, 8, 8\)"),
+        (nn.Flatten(2), COLORS, r"must return logits.*\(5, 3, 64\)"),
         (nn.Linear(5, 3), COLORS, "Check --size"),
     ],
 )

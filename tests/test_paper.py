@@ -136,7 +136,7 @@ def test_one_data_set_is_not_published_under_the_name_of_another(cli, tmp_path):
 def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, monkeypatch):
     recipe = {"epochs": 8, "preprocessing": {"size": 8}}
 
-    def tiny_jobs(*choices):
+    def tiny_jobs(*choices, **options):
         changes = {"attacks": ["ccp-fixed", "ccp-variable", "noise", "random-pixel", "fgsm"], "trials": 3}
         return [
             replace(

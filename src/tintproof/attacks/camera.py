@@ -48,6 +48,22 @@ class WhiteBalance(Sweep):
 
 
 @dataclass(frozen=True)
+class ChannelGains(ScalarSweep):
+    """Another lamp, on a camera that mixes no channels."""
+
+    name, label, limits, unchanged = "channel-gains", "{:g} K", (COOLEST_LAMP, HOTTEST_LAMP), DAYLIGHT
+
+    kelvin: tuple[float, ...] = (3000, 5000, 10000)
+
+    def at(self, level: Level, draws: Draws) -> Tensor:
+        """White turns as under `WhiteBalance`, and colors further. A real lamp did that (docs/field.md)."""
+        return lighting_matrix(level.parameters[0], 0).sum(1).clamp(min=0).expand(len(draws), -1)
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return from_linear(to_linear(images) * per_image(parameters))
+
+
+@dataclass(frozen=True)
 class Exposure(ScalarSweep):
     """Too much or too little light."""
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from tintproof.attacks.adversarial import FGSM, PGD, Noise, OnePixel, RandomPixel
 from tintproof.attacks.base import Attack
-from tintproof.attacks.camera import CameraMatrix, Exposure, Gamma, Hue, Saturation, WhiteBalance
+from tintproof.attacks.camera import CameraMatrix, ChannelGains, Exposure, Gamma, Hue, Saturation, WhiteBalance
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
 from tintproof.attacks.channels import BGR, Grayscale, Identity
 from tintproof.attacks.color_searches import CCPWorst, HSVSearch, MixSearch, UniversalMix
@@ -20,9 +20,19 @@ from tintproof.errors import InputError, reason, require_at_least, require_at_mo
 _Group = tuple[type[Attack], ...]
 _SCHEMES: _Group = (CCPVariable, CCPFixed)
 _QUICK: _Group = (*_SCHEMES, Grayscale, BGR)
-_EVERYDAY: _Group = (WhiteBalance, Exposure, Gamma, Hue, Saturation, ChannelOrder, CameraMatrix, VideoRange)
+_EVERYDAY: _Group = (
+    WhiteBalance,
+    ChannelGains,
+    Exposure,
+    Gamma,
+    Hue,
+    Saturation,
+    ChannelOrder,
+    CameraMatrix,
+    VideoRange,
+)
 _STANDARD: _Group = (*_QUICK, *_EVERYDAY, CCPWorst, MixSearch)
-_CAMERA: _Group = (WhiteBalance, Exposure, Gamma, Hue, Saturation, CameraMatrix)
+_CAMERA: _Group = (WhiteBalance, ChannelGains, Exposure, Gamma, Hue, Saturation, CameraMatrix)
 _COMPARISONS: _Group = (FGSM, PGD, OnePixel, Noise, RandomPixel)
 _FULL: _Group = (*_STANDARD, Identity, Stain, Underwater, UniversalMix, HSVSearch, *_COMPARISONS)
 

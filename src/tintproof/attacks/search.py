@@ -130,7 +130,7 @@ class SearchState:
     def _keep_worst(self, rows: np.ndarray, candidates: Tensor, logits: Tensor) -> Tensor:
         task, targets = self.model.task, self._targets[rows]
         margins = task.margin(logits, targets).cpu()
-        wrong = (~task.score(task.predict(logits).cpu().numpy(), targets.cpu().numpy())).tolist()
+        wrong = (~task.keeps(task.predict(logits, targets).cpu().numpy(), targets.cpu().numpy())).tolist()
         if not self.worst.numel():
             self.worst = candidates.new_zeros(len(self.broken), *candidates.shape[1:])
         # One by one, so that an image's first breaking candidate wins however candidates were batched.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tintproof.runtime.memory import MicroBatches
-from tintproof.task import CLASSIFICATION, Task
+from tintproof.tasks import CLASSIFICATION, Task
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any
 from tintproof.attacks.catalog import Shifts, resolve_attacks
 from tintproof.auditing.field import Survey, survey_field
 from tintproof.auditing.journal import Journal, State
+from tintproof.auditing.pairing import class_matches, paired
 from tintproof.auditing.run import Run
 from tintproof.auditing.spec import AuditSpec, Plan, economical_looks, full_sample
 from tintproof.data.batches import fingerprint_of, without_unreadable
@@ -32,8 +33,10 @@ from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
+from tintproof.tasks import CLASSIFICATION
 
 _MOST_ROWS = 500_000_000
+_LARGE_IMAGE = 512 * 512
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Measuring:
     """The options that only an audit has.
 
     Attributes:
+        task: What the model's answers are, where neither it nor the labels say. See `load_model`.
         field: Unlabeled photos from where the model will run. Their shift in color becomes the attack `field`.
         precision_target: Stop once the intervals are within plus or minus this much, such as `"1%"`.
         restrict_classes: Let the model choose only among the classes that the data has.
@@ -49,6 +53,7 @@ class Measuring:
         resume: Go on with the interrupted audit in `out`, if there is one.
     """
 
+    task: str | None = None
     field: Data | None = None
     precision_target: Share | None = None
     restrict_classes: bool = False
@@ -89,10 +94,10 @@ def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions)
         journal = Journal(out if out and ranks.leads else draft)
         earlier = ranks.from_leader(lambda: journal.earlier() if measuring.resume else None)
         everything = load_data(data, options.selection.split, progress=running.progress)
-        classifier = load_model(model)
+        classifier, everything = paired(load_model(model, task=measuring.task), everything)
         working = classifier.working_copy(pick_device(running.device))
         spec = _settled(classifier, working, everything, options, ranks, earlier)
-        running.progress.setting(f"Model: {classifier.name}, on {working.mean.device}")
+        running.progress.setting(f"Model: {classifier.name}, for {classifier.task.name}, on {working.mean.device}")
         running.progress.setting(f"Preprocessing: {classifier.preprocessing}, from {classifier.origin}")
         running.progress.setting(f"Data: {spec.images}")
 
@@ -127,9 +132,9 @@ def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions)
                 seconds=state.seconds,
             )
             scoring = ScoringSpec(
-                working.task, spec.classes, run.attack_specs, expected, classifier.training_images, spec.field
+                classifier.task, spec.classes, run.attack_specs, expected, classifier.training_images, spec.field
             )
-            return score(scoring, RowReader([draft / ROWS], working.task), observed, provenance)
+            return score(scoring, RowReader([draft / ROWS], classifier.task), observed, provenance)
 
         report = ranks.from_leader(conclude)
         if out and ranks.leads:
@@ -140,6 +145,8 @@ def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions)
 
 def default_batch_size(model: Classifier) -> int:
     """A CPU is fastest while a batch's activations stay in its cache."""
+    if model.preprocessing.keeps_shape:
+        return 1
     budget, most = (400_000, 64) if model.mean.is_cpu else (6_000_000, 512)
     return max(1, min(most, budget // math.prod(model.preprocessing.size)))
 
@@ -156,7 +163,9 @@ def _settled(
     outputs = working.count_outputs()
     target = None if measuring.precision_target is None else PrecisionTarget.read(measuring.precision_target)
     # Matched on the whole set, so that a sample neither hides a wrong name nor narrows the classes.
-    matches = options.labels.match(everything, model.class_spellings(), outputs)
+    matches = class_matches(model, outputs, everything, options.labels)
+    if measuring.restrict_classes and model.task is not CLASSIFICATION:
+        raise InputError(f"--restrict-classes is for classification, and this is {model.task.name}. Leave it out.")
     if not matches and (measuring.restrict_classes or measuring.expect_accuracy is not None):
         option = "--restrict-classes" if measuring.restrict_classes else "--expect-accuracy"
         raise InputError(f"{option} needs labeled data. Leave it out.")
@@ -168,7 +177,7 @@ def _settled(
     survey = None
     if measuring.field is not None:
         survey = survey_field(working, images, measuring.field, selection, running, ranks)
-    plans = _plans(options, images, target, survey, is_version_1=bool(earlier and earlier.format_version == 1))
+    plans = _plans(options, model, images, target, survey, is_version_1=bool(earlier and earlier.format_version == 1))
     if (rows := sum(plan.looks[-1] * plan.passes for plan in plans.values())) > _MOST_ROWS:
         raise InputError(f"This audit would make {rows:,} predictions, over {_MOST_ROWS:,}. Lower --trials or --limit.")
     return AuditSpec(
@@ -192,7 +201,12 @@ def _settled(
 
 
 def _plans(
-    options: AuditOptions, images: ImageSet, target: PrecisionTarget | None, survey: Survey | None, is_version_1: bool
+    options: AuditOptions,
+    model: Classifier,
+    images: ImageSet,
+    target: PrecisionTarget | None,
+    survey: Survey | None,
+    is_version_1: bool,
 ) -> dict[str, Plan]:
     shifts, limits = options.shifts, options.limits
     attacks, economical = shifts.resolve(), shifts.economical
@@ -201,12 +215,16 @@ def _plans(
     if survey:
         attacks = {survey.shift.name: survey.shift} | attacks
     names = {key: (key, attack.name, attack.scope, attack.kind) for key, attack in attacks.items()}
-    limits.require_applicable(names.values(), images.labels is not None)
-    plans = {}
+    limits.require_applicable(names.values(), images.label_kind is not None)
+    plans, are_large = {}, math.prod(model.preprocessing.size) > _LARGE_IMAGE
     for key, attack in attacks.items():
+        if attack.fit_size and model.task is not CLASSIFICATION:
+            raise InputError(
+                f"{key} learns from a classifier's loss, and this is {model.task.name}. Choose other attacks."
+            )
         looks: tuple[int, ...] = full_sample(attack, len(images))
         if key in economical and (attack.sample_size or not target):
-            looks = economical_looks(attack, len(images), limits.apply_to(*names[key]))
+            looks = economical_looks(attack, len(images), limits.apply_to(*names[key]), are_large)
         plans[key] = Plan.of(attack, looks, shifts.trials, target.matrices if target else 0)
     return plans
 

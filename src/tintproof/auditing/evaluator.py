@@ -21,7 +21,7 @@ from tintproof.report.statistics import Indices
 from tintproof.runtime.memory import MicroBatches
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.randomness import Draws
-from tintproof.task import NO_ANSWER
+from tintproof.tasks import Answers
 
 # Several batches are evaluated together, so that their close calls fill one, and the work around the model is spread.
 BATCHES_AT_ONCE = 4
@@ -40,12 +40,19 @@ class Evaluator:
     """One rank's worker. It keeps what it finds until `hand_over`."""
 
     def __init__(
-        self, spec: AuditSpec, engine: Engine, attacks: Mapping[str, Attack], has_gradients: bool, progress: Progress
+        self,
+        spec: AuditSpec,
+        engine: Engine,
+        attacks: Mapping[str, Attack],
+        has_gradients: bool,
+        progress: Progress,
+        gallery: Tensor | None,
     ) -> None:
-        """`attacks` are those of the plans, fitted if they learn from other images."""
+        """`attacks` are the plans', fitted if they learn from other images. A `gallery` has all clean outputs."""
+        self._gallery = gallery
         self._spec, self._engine, self._attacks, self._progress = spec, engine, attacks, progress
         self._targets = {key: target_model(engine, has_gradients, each.adaptive) for key, each in attacks.items()}
-        self._galleries = {key: Gallery(spec.seed, key, spec.classes) for key in attacks}
+        self._galleries = {key: Gallery(spec.seed, key, engine.model.task, spec.classes) for key in attacks}
         self._tally, self._rows = Tally(), list[pa.RecordBatch]()
 
     def cost(self, key: str) -> int:
@@ -55,7 +62,9 @@ class Evaluator:
     def evaluate(self, batch: Batch, positions: Indices, conditions: Conditions) -> None:
         """`positions` are those of the batch's images among all of the audit's."""
         labels, groups = None if batch.labels is None else batch.labels.numpy(), self._spec.images.groups
-        clean = self._predict(batch.pixels.to(self._engine.model.mean.device))
+        pixels, task = batch.pixels.to(self._engine.model.mean.device), self._engine.model.task
+        outputs = self._outputs(pixels) if self._gallery is None else self._gallery[positions]
+        clean = self._seen(pixels, outputs, task.targets(outputs, batch.labels, positions))
         rows = new_rows(
             CLEAN,
             batch.ids,
@@ -85,15 +94,19 @@ class Evaluator:
         return tally, rows
 
     @torch.no_grad()
-    def _predict(self, pixels: Tensor) -> Seen:
-        task, outputs = self._engine.model.task, self._engine.screened(to_float(pixels))
-        return Seen(pixels, task.predict(outputs).cpu().numpy(), task.confidence(outputs).cpu().numpy())
+    def _outputs(self, pixels: Tensor) -> Tensor:
+        return self._engine.screened(to_float(pixels))
 
-    def _attack(self, key: str, number: int, batch: Batch, clean: Seen, labels: Indices | None) -> None:
+    def _seen(self, pixels: Tensor, outputs: Tensor, targets: Tensor) -> Seen:
+        task = self._engine.model.task
+        answers, confidences = task.predict(outputs, targets), task.confidence(outputs, targets)
+        return Seen(pixels, answers.cpu().numpy(), confidences.cpu().numpy(), targets)
+
+    def _attack(self, key: str, number: int, batch: Batch, clean: Seen, labels: Answers | None) -> None:
         plan, attack, task = self._spec.plans[key], self._attacks[key], self._engine.model.task
         level = plan.levels[number] if plan.levels else None
-        targets = clean.predictions if labels is None else labels
-        right = task.score(clean.predictions, targets) & (targets != NO_ANSWER)
+        targets = clean.targets.cpu().numpy()
+        right = task.keeps(clean.predictions, targets) & ~task.unanswered(clean.predictions)
         trials = plan.trials(self._spec.seed, number, batch.ids)
         # Every strength gets the same draws, so that only the strength differs.
         draws = Draws.keyed(self._spec.seed, plan.attack.name, 0 if level else trials, batch.ids)
@@ -101,27 +114,29 @@ class Evaluator:
         def record(rows: Indices, attacked: Seen, parameters: Tensor | None, queries: Indices | None) -> None:
             ids, original = [batch.ids[row] for row in rows], clean.at(rows)
             distances = np.full(len(rows), np.nan, np.float32)
-            if (broken := right[rows] & ~task.score(attacked.predictions, targets[rows])).any():
+            if len(broken := np.flatnonzero(right[rows] & ~task.keeps(attacked.predictions, targets[rows]))):
                 distances[broken] = mean_difference(original.pixels[broken], attacked.pixels[broken]).cpu()
                 self._galleries[key].offer(ids, trials[rows], distances, original, attacked)
             columns = {
                 "trial": trials[rows],
                 "strength": level and [level.label] * len(rows),
-                "label": None if labels is None else labels[rows],
+                "label": None if labels is None or labels.ndim > 1 else labels[rows],
                 "prediction": attacked.predictions,
                 "confidence": attacked.confidences,
                 "queries": queries,
                 "delta_e": distances,
+                "parameters": None if parameters is None else parameters.float().numpy(),
             }
-            self._rows.append(new_rows(key, ids, None if parameters is None else parameters.float().numpy(), **columns))
+            self._rows.append(new_rows(key, ids, **columns))
             self._tally.count_after(key, number if level else 0, count_levels(attacked.pixels))
 
         # An image counts against a search only if it is right when clean, so the others are recorded as they are.
         worth_attacking = right if attack.queries_model else np.ones_like(right)
         if len(rows := np.flatnonzero(worth_attacking)):
-            pixels, goals = clean.at(rows).pixels, torch.from_numpy(targets[rows])
+            pixels, _, _, goals = clean.at(rows)
             parameters, queries = attack.propose(pixels, goals, self._targets[key], draws[rows], level)
-            record(rows, self._predict(attack.render(pixels, parameters)), parameters, queries)
+            shifted = attack.render(pixels, parameters)
+            record(rows, self._seen(shifted, self._outputs(shifted), goals), parameters, queries)
         if len(rows := np.flatnonzero(~worth_attacking)):
             record(rows, clean.at(rows), None, np.zeros_like(rows))
 

@@ -1,19 +1,22 @@
 """A look at field photos: their shift in color, whether anything else differs, and what undoing the shift changes."""
 
 import math
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from scipy.special import softmax
 from torch import Tensor
 
 from tintproof.attacks.field import FieldShift
+from tintproof.auditing.likeness import layouts_differ, log_likelihoods, outputs_differ
 from tintproof.auditing.pictures import thumbnail_jpeg
 from tintproof.color.camera_shift import channel_gains
 from tintproof.color.illuminants import lamp_of
 from tintproof.color.pixels import to_float, to_uint8
-from tintproof.color.shift_estimation import Values, estimate_shift, permutation_p_value
+from tintproof.color.shift_estimation import Values, estimate_shift
 from tintproof.color.signatures import signatures_of
 from tintproof.color.statistics import color_samples, layout_statistics
 from tintproof.data.batches import stream_pixels, without_unreadable
@@ -37,9 +40,8 @@ _MOST_PHOTOS = 400
 _PIXELS_ASKED_ABOUT, _FEWEST_ASKED_ABOUT = 8_000_000, 32
 _PIXELS_AT_ONCE = 1_000_000
 _PICTURES = 6
-# Content differs if the difference is both sure and large: in deviations between photos, or a share of their variance.
-_SURE = 0.005
-_LARGE_IN_COLOR, _LARGE_IN_LAYOUT, _LARGE_IN_ANSWERS = 1.5, 0.3, 0.04
+_ODDS_OF_THE_ESTIMATE = 3
+_LARGE_IN_COLOR = 2  # In deviations between photos.
 
 
 class Survey(NamedTuple):
@@ -71,24 +73,31 @@ def _survey(model: Classifier, images: ImageSet, photos: ImageSet, running: Runn
     estimate = estimate_shift(own.colors, field.colors, running.seed)
     shift = FieldShift.of(estimate)
 
-    simulated = torch.cat([shift.render(part, torch.tensor([shift.shift])) for part in _parts(own.pixels)])
-    undone = torch.cat([to_uint8(shift.undo(to_float(part))) for part in _parts(field.pixels)])
-    outputs = [_outputs(model, each) for each in (own.pixels, undone, simulated, field.pixels)]
-    differences = list(_differences_in_answers(model, outputs, running.seed))
-    if _largest_gap(*(_layouts(each) for each in (simulated, field.pixels))) > _LARGE_IN_LAYOUT:
-        differences.append("their scale, framing or background differs")
-    if estimate.unexplained > _LARGE_IN_COLOR:
-        differences.append("no one shift matches their colors")
+    as_they_are = _outputs(model, field.pixels)
+    if estimate.is_found and estimate.unexplained > 0:
+        shift = _nearest_in_outputs(model, shift, own.pixels, as_they_are)
 
-    with_shift, without = model.task.predict(outputs[3]).numpy(), model.task.predict(outputs[1]).numpy()
-    changed = rate(~model.task.score(with_shift, without), Design(np.arange(len(undone))))
+    simulated = _shifted(own.pixels, shift, shift.shift)
+    undone = _outputs(model, torch.cat([to_uint8(shift.undo(to_float(part))) for part in _parts(field.pixels)]))
+    # A shift changes answers too. So they must differ both with it undone in the field, and applied to our own images.
+    comparisons = ((own.pixels, undone), (simulated, as_they_are))
+    signs = {
+        "the model sees other things in them, or in other proportions": all(
+            outputs_differ(model.task, _outputs(model, ours), theirs, running.seed) for ours, theirs in comparisons
+        ),
+        "their scale, framing or background differs": layouts_differ(_layouts(simulated), _layouts(field.pixels)),
+        "no one shift matches their colors": estimate.unexplained > _LARGE_IN_COLOR,
+    }
+    task, targets = model.task.on_their_own(as_they_are)
+    kept = task.keeps(task.predict(undone, targets).numpy(), targets.numpy())
+    changed = rate(~kept, Design(np.arange(len(undone))))
     rows = ([thumbnail_jpeg(each) for each in row[:_PICTURES]] for row in (own.pixels, simulated, field.pixels))
     info = FieldInfo(
         source=photos.source,
         photos=len(field.colors),
         p_value=estimate.p_value,
         shift=_in_physical_units(shift) if estimate.is_found else None,
-        other_differences=differences,
+        other_differences=[sign for sign, is_seen in signs.items() if is_seen],
         undone_photos=len(undone),
         changed_when_undone=changed.value,
         changed_when_undone_ci95=changed.interval,
@@ -99,12 +108,11 @@ def _survey(model: Classifier, images: ImageSet, photos: ImageSet, running: Runn
 
 def _sampled(model: Classifier, images: ImageSet, running: Running) -> _Sample:
     """In a random order, and with one of each set of copies."""
-    count = max(_FEWEST_ASKED_ABOUT, _PIXELS_ASKED_ABOUT // math.prod(model.preprocessing.size))
+    preprocessing = model.preprocessing.of_one_size()
+    count = max(_FEWEST_ASKED_ABOUT, _PIXELS_ASKED_ABOUT // math.prod(preprocessing.size))
     places = np.argsort(images.sample_order(running.seed))
     colors, signatures, kept = [], [], {}
-    for place, pixels in zip(
-        places, stream_pixels(images, model.preprocessing.geometry(), running.workers), strict=True
-    ):
+    for place, pixels in zip(places, stream_pixels(images, preprocessing.geometry(), running.workers), strict=True):
         colors.append(color_samples(pixels[None]))
         signatures.append(signatures_of(pixels[None]))
         if place < count:
@@ -120,26 +128,22 @@ def _sampled(model: Classifier, images: ImageSet, running: Running) -> _Sample:
     return _Sample(torch.cat(colors)[distinct], torch.stack([kept[place] for place in sorted(kept)]))
 
 
-def _differences_in_answers(model: Classifier, outputs: list[Tensor], seed: int) -> Iterator[str]:
-    """A shift changes answers too. So they must differ both with it undone in the field, and applied to our own."""
-    own, undone, simulated, field = (model.task.profile(each).nan_to_num().double().numpy() for each in outputs)
-    if _means_differ(own, undone, seed) and _means_differ(simulated, field, seed):
-        yield "the model sees other things in them, or in other proportions"
+def _nearest_in_outputs(model: Classifier, shift: FieldShift, own: Tensor, field: Tensor) -> FieldShift:
+    """Where no shift fits the colors well, several fit about as badly. The model can tell which is most like the field.
+
+    Each guess is weighted by how likely it makes the outputs on the field photos, `field`. No label is needed.
+    """
+    own = own[: max(_FEWEST_ASKED_ABOUT, _PIXELS_AT_ONCE // own[0, 0].numel())]
+    guesses = np.array([guess.parameters for guess in shift.guesses()])
+    simulated = [_outputs(model, _shifted(own, shift, guess)) for guess in guesses]
+    weights = softmax(
+        log_likelihoods(model.task, simulated, field) + np.log([_ODDS_OF_THE_ESTIMATE, *[1] * (len(guesses) - 1)])
+    )
+    return replace(shift, shift=tuple((weights @ guesses).round(4).tolist()))
 
 
-def _means_differ(one: Values, other: Values, seed: int) -> bool:
-    pooled = np.vstack([one, other])
-    variance = pooled.var(0).sum()
-    distance = np.square(one.mean(0) - other.mean(0)).sum() - variance * (1 / len(one) + 1 / len(other))
-    p_value = permutation_p_value(pooled - pooled.mean(0), len(one), np.random.default_rng(seed))
-    return bool(p_value <= _SURE and distance > _LARGE_IN_ANSWERS * variance)
-
-
-def _largest_gap(one: Values, other: Values) -> float:
-    """Between the means of any statistic, beyond what three standard errors of sampling could leave."""
-    errors = np.sqrt(one.var(0) / len(one) + other.var(0) / len(other))
-    deviations = np.sqrt((one.var(0) + other.var(0)) / 2) + 0.02
-    return float(((np.abs(one.mean(0) - other.mean(0)) - 3 * errors) / deviations).max())
+def _shifted(pixels: Tensor, shift: FieldShift, settings: ArrayLike) -> Tensor:
+    return torch.cat([shift.render(part, torch.tensor(np.array([settings])).float()) for part in _parts(pixels)])
 
 
 def _in_physical_units(shift: FieldShift) -> PhysicalShift:

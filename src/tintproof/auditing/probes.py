@@ -29,7 +29,7 @@ class Gradients(NamedTuple):
 
 def probe_gradients(engine: Engine) -> Gradients:
     """Many models have none by design. One whose backward pass fails has a fault, and the report names it."""
-    task, images = engine.model.task, engine.model.sample_images().requires_grad_()
+    images = engine.model.sample_images().requires_grad_()
     with torch.enable_grad():
         try:
             outputs = engine.plain(images)
@@ -39,8 +39,9 @@ def probe_gradients(engine: Engine) -> Gradients:
             return Gradients()
         if not outputs.requires_grad:
             return Gradients()
+        task, targets = engine.model.task.on_their_own(outputs)
         try:
-            (gradient,) = torch.autograd.grad(task.margin(outputs, task.predict(outputs)).sum(), images)
+            (gradient,) = torch.autograd.grad(task.margin(outputs, targets).sum(), images)
         except RuntimeError as error:
             message = f"The model's backward pass failed ({reason(error):.160}), so searches used queries alone."
             remedy = "Mend that for faster searches, and before fine-tuning."
@@ -88,7 +89,7 @@ def _queries_win(engine: Engine, probe: list[Batch], seed: int) -> bool:
     missed, model = 0, target_model(engine, has_gradients=True)
     for batch in probe:
         with torch.no_grad():
-            targets = model.task.predict(model(to_float(batch.pixels)))
+            model.task, targets = model.task.on_their_own(model(to_float(batch.pixels)))
         draws = Draws.keyed(seed, "probe", 0, batch.ids)
         by_gradient, by_queries = (
             MixSearch(0.2, steps, 19).run(batch.pixels, targets, model, draws).broken for steps in (8, 0)

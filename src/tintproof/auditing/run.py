@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tintproof.attacks import Attack
@@ -17,8 +18,10 @@ from tintproof.auditing.spec import AuditSpec, Conditions, Plan
 from tintproof.auditing.stopping import has_seen_every_class, still_open
 from tintproof.batch import Batch
 from tintproof.color.pixels import to_float
+from tintproof.data.labels import model_labels
 from tintproof.models.engines import CALIBRATION_IMAGES, Engine, EngineChoice
 from tintproof.options import Running
+from tintproof.report.figures import duration
 from tintproof.report.measures import measure
 from tintproof.report.record import Finding
 from tintproof.report.rows import CLEAN, RowReader
@@ -30,6 +33,7 @@ SECONDS_BETWEEN_SAVES = 15
 
 # An interruption loses the images in hand, and what has been done since the last save.
 _SECONDS_IN_HAND = 30
+_SECONDS_WORTH_A_WARNING = 120
 
 
 class Run:
@@ -49,6 +53,11 @@ class Run:
     def new_state(self, batch_size: int, engine: EngineChoice) -> State:
         passes = self._passes_promised(self._everything, 0) // self._ranks.count
         tuning = self._engine.tune(self._calibration(batch_size), passes, engine)
+        if (seconds := passes * tuning.seconds_per_image) > _SECONDS_WORTH_A_WARNING:
+            self._progress.note(
+                f"This takes about {duration(seconds)} ({passes:,} passes through the model), and longer if the "
+                "verdict needs more images. --suite camera, --limit or a smaller --size shorten it."
+            )
         self._journal.discard()
         return State(format_version=FORMAT_VERSION, settings=self._spec.identity, batch_size=batch_size, tuning=tuning)
 
@@ -57,7 +66,7 @@ class Run:
         spec, ranks = self._spec, self._ranks
         self._engine.use(state.tuning)
         attacks = {key: self._fitted(plan, state.batch_size) for key, plan in spec.plans.items()}
-        evaluator = Evaluator(spec, self._engine, attacks, self._gradients.usable, self._progress)
+        evaluator = Evaluator(spec, self._engine, attacks, self._gradients.usable, self._progress, self._gallery(state))
         finished = ranks.from_leader(lambda: self._finished_images(state))
         precision_looks = self._precision_looks()
         ends = {len(spec.images), *precision_looks, *(look for plan in spec.plans.values() for look in plan.looks)}
@@ -86,6 +95,8 @@ class Run:
     def _work_through(self, positions: Indices, conditions: Conditions, evaluator: Evaluator, state: State) -> None:
         """The images are cut into the same pieces at any number of ranks, and whether or not it was interrupted."""
         cost, size = self._cost(conditions), state.batch_size * BATCHES_AT_ONCE
+        if self._spec.model.preprocessing.keeps_shape:
+            size = 1
         while size > 1 and size * cost * state.tuning.seconds_per_image > _SECONDS_IN_HAND:
             size //= 2
         pieces = [positions[start : start + size] for start in range(0, len(positions), size)]
@@ -104,6 +115,23 @@ class Run:
             # The leader's own work has moved the bar already.
             self._progress.advance(cost * sum(len(rows) - rows["digest"].null_count for _, rows in results[1:]))
             is_done = all(self._ranks.gather(is_done))
+
+    @torch.no_grad()
+    def _gallery(self, state: State) -> Tensor | None:
+        """Every clean output, for a task whose answers depend on them. The model's task is then told of them."""
+        model, images = self._engine.model, self._spec.images
+        if not model.task.needs_gallery:
+            return None
+        # Whole batches, so that the outputs are the same at any number of ranks.
+        batch_of = np.arange(len(images)) // state.batch_size
+        mine, outputs = np.flatnonzero(np.isin(batch_of, self._ranks.share(range(batch_of[-1] + 1)))), []
+        self._progress.start("Embedding the clean images", len(mine))
+        for batch in self._batches(mine, state.batch_size):
+            outputs.append(self._engine.exact(to_float(batch.pixels)).cpu())
+            self._progress.advance(len(batch))
+        gallery = torch.cat([each for part in self._ranks.gather(outputs) for each in part]).to(model.mean.device)
+        model.task = model.task.among(gallery, model_labels(images, self._spec.matches))
+        return gallery
 
     def _still_running(self, running: Conditions, images: int, state: State) -> Conditions:
         spec = self._spec

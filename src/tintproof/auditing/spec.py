@@ -15,7 +15,7 @@ from tintproof.attacks.target import TargetModel
 from tintproof.batch import Batch
 from tintproof.data.batches import Prepare, stream_batches
 from tintproof.data.imageset import Fingerprint, ImageSet, Indices
-from tintproof.data.labels import model_labels
+from tintproof.data.labels import model_annotations, model_labels
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.report.gate import Limits
@@ -23,6 +23,7 @@ from tintproof.report.precision import PrecisionTarget
 from tintproof.report.record import FieldInfo
 from tintproof.report.spec import AttackSpec, Strength
 from tintproof.runtime.randomness import Draws
+from tintproof.tasks import Answers
 
 # Matrices differ far more than images do, so the fixed scheme learns most from many of them on few images.
 _FEWEST_MATRICES = 50
@@ -32,6 +33,7 @@ _FEWEST_IMAGES_PER_MATRIX = 16
 # The images that an economical attack starts with. The camera's decide the verdict, and may get more.
 _SAMPLE_FOR_A_SWEEP, _SAMPLE_FOR_ONE_PASS, _SAMPLE_FOR_A_SEARCH = 200, 400, 32
 _LAST_LOOK = 12_800
+_FEWER_IF_LARGE = 8
 
 # For each attack that is still running, its passes: a sweep's strengths, or the trials of any other.
 Conditions = Mapping[str, Sequence[int]]
@@ -99,12 +101,13 @@ def full_sample(attack: Attack, available: int) -> tuple[int]:
     return (min(available, attack.sample_size or available),)
 
 
-def economical_looks(attack: Attack, available: int, has_limit: bool) -> tuple[int, ...]:
+def economical_looks(attack: Attack, available: int, has_limit: bool, are_large: bool = False) -> tuple[int, ...]:
     """Doubling counts for what a verdict or a gate's limit hangs on, and one small sample for the rest."""
     if attack.queries_model:
         first, last = _SAMPLE_FOR_A_SEARCH, full_sample(attack, available)[0]
     else:
         first, last = _SAMPLE_FOR_A_SWEEP if attack.levels() else _SAMPLE_FOR_ONE_PASS, min(available, _LAST_LOOK)
+    first = min(last, first // _FEWER_IF_LARGE) if are_large else first
     # A look shortly before the last would save little, and cost it precision.
     looks = (*(count for step in range(16) if (count := first << step) * 1.5 <= last), last)
     return looks if attack.scope == "camera" or has_limit else looks[:1]
@@ -145,7 +148,12 @@ class AuditSpec:
 
     def batches(self, positions: Indices, size: int, workers: int | None) -> Iterator[Batch]:
         part = self.images.take(positions)
-        return stream_batches(part, model_labels(part, self.matches), self._prepare, size, workers)
+        return stream_batches(part, self._labels_of(part), self._prepare, size, workers)
+
+    def _labels_of(self, images: ImageSet) -> Answers | None:
+        if images.annotations is None:
+            return model_labels(images, self.matches)
+        return model_annotations(images, self.matches, len(self.classes))
 
     @cached_property
     def _prepare(self) -> Prepare:

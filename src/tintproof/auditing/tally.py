@@ -12,10 +12,11 @@ from torch import Tensor
 
 from tintproof.auditing.pictures import thumbnail_jpeg
 from tintproof.report.record import Example, Finding, Histogram, View
-from tintproof.report.rows import title_of
 from tintproof.report.spec import Observations
 from tintproof.report.statistics import Indices
 from tintproof.runtime.randomness import Draws
+from tintproof.tasks import DETECTION, Answers, Task
+from tintproof.tasks.base import title_of
 
 Levels = list[list[int]]  # For each channel, how many values fall in each range of levels.
 
@@ -29,13 +30,14 @@ class Seen(NamedTuple):
     """A batch's pixels, clean or attacked, and what the model said of them."""
 
     pixels: Tensor
-    predictions: Indices
+    predictions: Answers
     confidences: NDArray[np.float32]
+    targets: Tensor
 
     def at(self, rows: Indices) -> "Seen":
         if len(rows) == len(self.pixels):
             return self
-        return Seen(self.pixels[rows], self.predictions[rows], self.confidences[rows])
+        return Seen(self.pixels[rows], self.predictions[rows], self.confidences[rows], self.targets[rows])
 
 
 class Tally(BaseModel):
@@ -78,8 +80,9 @@ class Tally(BaseModel):
 class Gallery:
     """A seeded sample of the images that one attack broke, each at the mildest shift that broke it."""
 
-    def __init__(self, seed: int, attack: str, class_titles: Sequence[str]) -> None:
+    def __init__(self, seed: int, attack: str, task: Task, class_titles: Sequence[str]) -> None:
         self._seed, self._purpose, self._titles = seed, f"gallery/{attack}", class_titles
+        self._task = task
         self.kept: dict[int, Example] = {}
 
     def offer(
@@ -99,10 +102,12 @@ class Gallery:
                 del self.kept[max(self.kept)]
 
     def _view(self, seen: Seen, row: int) -> View:
+        task, answer = self._task, seen.predictions[row]
+        boxes = [(box, title_of(label, self._titles)) for box, label in task.outlines(answer)]
         return View(
-            prediction=title_of(seen.predictions[row], self._titles),
+            prediction=task.in_words(answer, seen.targets[row].cpu().numpy(), self._titles),
             confidence=float(seen.confidences[row]),
-            jpeg_base64=thumbnail_jpeg(seen.pixels[row]),
+            jpeg_base64=thumbnail_jpeg(seen.pixels[row], boxes if task is DETECTION else None),
         )
 
 

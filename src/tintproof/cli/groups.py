@@ -80,6 +80,8 @@ class ModelOptions(PreprocessingOptions):
     output_name: o.OutputName = None
     weights_key: o.WeightsKey = None
     transform_input: o.TransformInput = None
+    task: o.Task = None
+    thresholds: o.Thresholds = None
     config: o.Config = None
 
     def load(self, model: str) -> "tintproof.Classifier":

@@ -37,7 +37,9 @@ Size = Annotated[str | None, option("Model", "Input size: 224, or height x width
 Mean = Annotated[str | None, option("Model", "Subtracted from the pixels.", metavar="R,G,B")]
 Std = Annotated[str | None, option("Model", "Divides them after that.", metavar="R,G,B")]
 CropFraction = Annotated[float | None, option("Model", "Share kept by the center crop, as 0.875.", metavar="X")]
-CropMode = Annotated[str | None, option("Model", "center (the default), squash or border.", metavar="NAME")]
+CropMode = Annotated[
+    str | None, option("Model", "center (the default), squash, border, fit or letterbox.", metavar="NAME")
+]
 Interpolation = Annotated[str | None, option("Model", "bilinear (the default), bicubic, nearest...", metavar="NAME")]
 InputRange = Annotated[int | None, option("Model", "What white is before the mean: 1 or 255.", metavar="N")]
 Channels = Annotated[str | None, option("Model", "The order that the model takes: rgb or bgr.", metavar="ORDER")]
@@ -48,13 +50,20 @@ WeightsKey = Annotated[
     str | None, option("Model", "Which of a checkpoint's weights, as state_dict_ema.", metavar="KEY")
 ]
 TransformInput = Annotated[bool | None, option("Model", "What torchvision's GoogLeNet or Inception was built with.")]
+Task = Annotated[
+    str | None, option("Model", "classification, multi-label, embedding or detection, if in doubt.", metavar="NAME")
+]
+Thresholds = Annotated[
+    str | None, option("Model", "Where a multi-label model's labels count. The default is 0.5.", metavar="P,P,P")
+]
 Config = Annotated[Path | None, option("Model", "A TOML file of preprocessing, classes and outputs.", metavar="FILE")]
 
 Data = Annotated[
     str,
     Argument(
         metavar="DATA",
-        help="A folder, a table, an archive, parquet, an image, a hub id, cifar10, caltech256 or tiny-imagenet.",
+        help="A folder, a table, an archive, parquet, COCO or YOLO data, an image, "
+        "a hub id, cifar10, caltech256 or tiny-imagenet.",
     ),
 ]
 Field = Annotated[
@@ -107,7 +116,9 @@ Augment = Annotated[list[str] | None, option("Training", "An attack to train aga
 
 _SCOPED = "For all attacks, or as ATTACK=5%, camera=5% or field=5%. Repeatable."
 MaxDrop = Annotated[list[str] | None, option("Gate", f"The largest drop in accuracy. {_SCOPED}", metavar="5%")]
-MinAccuracy = Annotated[list[str] | None, option("Gate", "The lowest accuracy. Likewise.", metavar="80%")]
+MinAccuracy = Annotated[
+    list[str] | None, option("Gate", "The lowest accuracy, or the task's own score. Likewise.", metavar="80%")
+]
 MaxFlipRate = Annotated[list[str] | None, option("Gate", "The highest flip rate. Likewise.", metavar="10%")]
 Baseline = Annotated[Path | None, option("Gate", "An earlier run that this one must keep up with.", metavar="RUN")]
 MaxRegression = Annotated[str | None, option("Gate", "How far behind it may fall. The default is 2%.", metavar="2%")]

@@ -18,6 +18,11 @@ def channel_gains(settings: Tensor) -> Tensor:
     return (settings[..., :3, None] * _GAINS.to(settings)).sum(-2).exp()
 
 
+def settings_for(gains: Tensor) -> Tensor:
+    """The inverse of `channel_gains`, with the other settings at zero."""
+    return torch.cat([torch.linalg.solve(_GAINS.T, gains.log()), torch.zeros(len(SETTINGS) - 3)])
+
+
 def shifted(images: Tensor, settings: Tensor, black_level: Tensor) -> Tensor:
     """Images `(N, 3, H, W)` in 0..1 under settings `(N, 7)` or `(1, 7)`, in the order in which a camera works.
 

@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tintproof.color.camera_shift import SETTINGS, shifted
+from tintproof.color.camera_shift import SETTINGS, settings_for, shifted
 from tintproof.color.pixels import to_float
+from tintproof.color.spaces import to_linear
 from tintproof.color.statistics import black_level_of, color_statistics
 
 Values = NDArray[np.float64]
@@ -32,6 +33,7 @@ _ERROR_IN_STRENGTH, _ERROR_WHERE_IT_MISFITS = 0.15, 0.35
 _NOTICEABLE = np.array([0.15, 0.04, 0.04, 0.07, 0.1, 0.07, 0.03])
 FALSE_ALARM_RATE = 0.05
 _STEPS, _NUDGE = 8, 0.1
+_TOO_FAR_FOR_SLOPES = 2  # In deviations between photos.
 _SHUFFLES = 999
 
 
@@ -55,6 +57,9 @@ def estimate_shift(reference: Tensor, field: Tensor, seed: int) -> ShiftEstimate
     settings = np.zeros(len(SETTINGS))
     fit = _LinearFit(simulate, settings, target)
     p_value = fit.p_value(np.random.default_rng(seed))
+    if fit.unexplained() > _TOO_FAR_FOR_SLOPES:
+        settings = _gray_world(images, to_float(field))
+        fit = _LinearFit(simulate, settings, target)
     for _ in range(_STEPS):
         step = fit.posterior(_USUAL_SIZES).mean - settings
         if (reach := np.abs(step / _USUAL_SIZES).max()) < _NUDGE / 2:
@@ -68,6 +73,12 @@ def estimate_shift(reference: Tensor, field: Tensor, seed: int) -> ShiftEstimate
     else:
         settings, covariance = 0 * settings, covariance + np.outer(settings, settings)
     return ShiftEstimate(settings, covariance, black_level, is_found, p_value, fit.unexplained())
+
+
+def _gray_world(images: Tensor, field: Tensor) -> Values:
+    """The gains alone that give a typical image the field's mean light."""
+    before, after = (to_linear(each).mean((2, 3)).median(0).values + 1e-4 for each in (images, field))
+    return settings_for(after / before).double().numpy()
 
 
 class _Posterior(NamedTuple):
@@ -113,13 +124,13 @@ class _LinearFit:
         return _Posterior(mean, covariance, log_evidence)
 
     def p_value(self, random: np.random.Generator) -> float:
-        """A permutation test of the part of the gap that a camera could make."""
+        """Permutation tests of the part of the gap that a small shift would make, and of all of it, for a large one."""
         pooled = np.vstack([self._field, self._own])
         pooled = pooled - pooled.mean(0)
         weighted = np.linalg.solve(self._covariance_of_the_gap(pooled), self._slopes.T).T
         information = weighted @ self._slopes.T + np.diag(_USUAL_SIZES**-2.0)
         scores = np.linalg.solve(np.linalg.cholesky(information), weighted @ pooled.T).T
-        return permutation_p_value(scores, len(self._field), random)
+        return min(1.0, 2 * min(permutation_p_value(each, len(self._field), random) for each in (scores, pooled)))
 
     def overdispersion(self) -> float:
         """How many times further the statistics stay apart than chance would leave them."""

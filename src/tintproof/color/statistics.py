@@ -22,7 +22,8 @@ def color_samples(pixels: Tensor) -> Tensor:
 def black_level_of(images: Tensor) -> Tensor:
     """The darkest color, if it is dark and the same in most photos. Otherwise they do not show it, and it is zero."""
     low, middle, high = images.flatten(2).quantile(0.05, 2).quantile(torch.tensor([0.25, 0.5, 0.75]), 0)
-    return middle * bool((high - low).max() <= _STEADY_BLACK and middle.max() <= 2 * _BLACK_LEVEL)
+    is_shown = (high - low).max() <= _STEADY_BLACK and middle.max() <= 2 * _BLACK_LEVEL
+    return middle if is_shown else torch.zeros(3)
 
 
 def layout_statistics(images: Tensor) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain, islice, starmap
+from itertools import chain, groupby, islice, starmap
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,12 +16,13 @@ from torch import Tensor
 
 from tintproof.batch import Batch
 from tintproof.color.signatures import signatures_of
-from tintproof.data.imageset import Encoded, Fingerprint, ImageSet, Indices
+from tintproof.data.imageset import Encoded, Fingerprint, ImageSet
 from tintproof.duplicates import Signatures
 from tintproof.errors import InputError, UnreadableImage, require_at_least, require_at_most
 from tintproof.options import Running
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.ranks import Ranks
+from tintproof.tasks import Answers
 
 Prepare = Callable[[Image.Image], Tensor]
 Result = TypeVar("Result")
@@ -103,13 +104,13 @@ def _in_order(
 
 
 def stream_batches(
-    images: ImageSet, labels: Indices | None, prepare: Prepare, batch_size: int, workers: int | None = None
+    images: ImageSet, labels: Answers | None, prepare: Prepare, batch_size: int, workers: int | None = None
 ) -> Iterator[Batch]:
-    pixels = stream_pixels(images, prepare, workers, ahead=batch_size)
-    for start in range(0, len(images), batch_size):
-        rows = slice(start, start + batch_size)
-        yield Batch(
-            torch.stack(list(islice(pixels, batch_size))),
-            None if labels is None else torch.from_numpy(labels[rows]),
-            images.ids[rows],
-        )
+    """A batch also ends wherever the images change shape."""
+    start = 0
+    for _, alike in groupby(stream_pixels(images, prepare, workers, ahead=batch_size), key=Tensor.size):
+        while pixels := list(islice(alike, batch_size)):
+            rows, stacked = slice(start, start + len(pixels)), torch.stack(pixels)
+            start = rows.stop
+            pixels.clear()
+            yield Batch(stacked, None if labels is None else torch.from_numpy(labels[rows]), images.ids[rows])

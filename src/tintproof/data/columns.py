@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tintproof.data.label_sets import evident_delimiter, joined, parts_of
 from tintproof.data.layout import Layout
 from tintproof.data.splits import role_of
 from tintproof.errors import InputError, some
@@ -71,7 +72,7 @@ def interpret(
     free = [column for column in free if column is not split]
     label = chosen.get("label")
     if layout.labeled and not label:
-        label = _label_column(table, free, declared_labels, place)
+        label = _label_column(table, free, declared_labels)
     group = chosen.get("group") or _first_titled([column for column in free if column is not label], _GROUP_TITLES)
     return Meanings(
         label_title=label and label.title,
@@ -111,9 +112,7 @@ def _splits(table: object, column: Column, place: Callable[[int], str]) -> list[
     return [_whole(cell).lower() for cell in column.cells]
 
 
-def _label_column(
-    table: object, columns: Sequence[Column], declared: Collection[str], place: Callable[[int], str]
-) -> Column | None:
+def _label_column(table: object, columns: Sequence[Column], declared: Collection[str]) -> Column | None:
     unnamed = [column for column in columns if plain_title(column.title) not in _DESCRIPTIONS | _FILE_TITLES]
     preferences = (
         [column for column in columns if plain_title(column.title) in ("label", "labels") and column.title in declared],
@@ -125,7 +124,7 @@ def _label_column(
     )
     candidates = next(filter(None, preferences), [])
     if len(candidates) > 1 and all(map(_is_yes_or_no, candidates)):
-        return _from_one_hot(table, candidates, place)
+        return _from_one_hot(candidates)
     if len(candidates) > 1:
         titles = [column.title for column in candidates]
         remedy = f"Pass --label-column with one of {some(titles, 8)}" if any(titles) else "Add a header: path,label"
@@ -139,17 +138,13 @@ def _counts_rows(column: Column) -> bool:
     return not column.title and len(cells) > 20 and len(set(cells)) == len(cells) and all(map(str.isdecimal, cells))
 
 
-def _from_one_hot(table: object, columns: Sequence[Column], place: Callable[[int], str]) -> Column:
-    names = []
-    for row, cells in enumerate(zip(*(column.cells for column in columns), strict=True)):
-        marked = [column.title for column, cell in zip(columns, cells, strict=True) if _whole(cell).lower() in _YES]
-        if len(marked) > 1:
-            raise InputError(
-                f"{table}, {place(row)} is marked in several one-hot columns ({some(marked)}), and an image can have "
-                "only one class. Mend the row, choose one column with --label-column, or pass --no-labels."
-            )
-        names.append(marked[0] if marked else "")
-    return Column("one-hot columns", names)
+def _from_one_hot(columns: Sequence[Column]) -> Column:
+    rows = zip(*(column.cells for column in columns), strict=True)
+    marked = (
+        [column.title for column, cell in zip(columns, row, strict=True) if _whole(cell).lower() in _YES]
+        for row in rows
+    )
+    return Column("one-hot columns", list(map(joined, marked)))
 
 
 def _is_yes_or_no(column: Column) -> bool:
@@ -158,6 +153,8 @@ def _is_yes_or_no(column: Column) -> bool:
 
 def _labels(cells: Sequence[str]) -> list[str]:
     """-1 stands for no label. So does NA among numbers, while among names it is a class like any other."""
+    if delimiter := evident_delimiter(set(cells)):
+        return [joined(parts_of(cell, delimiter)) for cell in cells]
     spelled = {cell: _whole(cell) for cell in set(cells)}
     others = {name for name in spelled.values() if name and name.lower() not in _NOT_A_NUMBER}
     are_numbers = bool(others) and all(name.lstrip("-").isdecimal() for name in others)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,8 +17,10 @@ from PIL import Image
 
 from tintproof.color.pictures import UnclearBitDepth, uses_all_16_bits
 from tintproof.data.decoding import decode, opened, read_file
+from tintproof.data.label_sets import SEPARATOR, parts_of
 from tintproof.errors import InputError, UnreadableImage, require_at_least, some
 from tintproof.runtime.randomness import Draws
+from tintproof.tasks.boxes import COLUMNS
 
 Encoded = Path | bytes | Image.Image
 Indices = NDArray[np.int64]
@@ -51,6 +53,8 @@ class ImageSet:
     rows: Indices
     reader: Reader
     is_16_bit: Callable[[], bool]  # Whether some image of the whole source fills all of its 16 bits.
+    # In place of `labels`, rows for each image that end in a class: just that, or a box as `tasks.boxes` holds it.
+    annotations: Sequence[NDArray[np.float32]] | None = None
     arguments: Sequence[str] = ()  # DATA and its options, if a command line could name it.
     bit_depth: int | None = None
     groups: Sequence[str] | None = None  # Such as each image's patient. An empty one is no group.
@@ -87,13 +91,22 @@ class ImageSet:
 
     def __str__(self) -> str:
         split = f", {self.split} split" if self.split else ""
-        labeled = "without labels" if self.labels is None else f"in {len(self.present_classes)} classes"
+        kind = {"sets": "with labels of", "boxes": "with boxes of"}.get(str(self.label_kind), "in")
+        labeled = f"{kind} {len(self.present_classes)} classes" if self.label_kind else "without labels"
         skipped = "".join(f"; passed over {count:,} ({why})" for why, count in self.passed_over.items())
         grouped = f" and {len(set(self.groups) - {''}):,} groups" if self.groups else ""
         return f"{self.source} ({self.form}){split}: {len(self):,} images {labeled}{grouped}{skipped}"
 
     @property
+    def label_kind(self) -> Literal["one class", "sets", "boxes"] | None:
+        if self.annotations:
+            return "sets" if self.annotations[0].shape[1] == 1 else "boxes"
+        return None if self.labels is None else "one class"
+
+    @property
     def present_classes(self) -> list[str]:
+        if self.annotations:
+            return [self.class_names[int(label)] for label in np.unique(np.vstack(self.annotations)[:, -1])]
         return [] if self.labels is None else [self.class_names[label] for label in np.unique(self.labels)]
 
     def encoded(self) -> Iterator[Encoded]:
@@ -119,7 +132,9 @@ class ImageSet:
         kept = np.unique(np.asarray(positions, dtype=np.int64))
         labels = None if self.labels is None else self.labels[kept]
         groups = self.groups and [self.groups[at] for at in kept]
-        return replace(self, ids=[self.ids[at] for at in kept], labels=labels, groups=groups, rows=self.rows[kept])
+        annotations = self.annotations and [self.annotations[at] for at in kept]
+        ids = [self.ids[at] for at in kept]
+        return replace(self, ids=ids, labels=labels, annotations=annotations, groups=groups, rows=self.rows[kept])
 
     def sample(self, limit: int | None, seed: int) -> "ImageSet":
         """A seeded sample of at most `limit` images. A larger limit keeps a smaller one's images."""
@@ -161,11 +176,30 @@ class ImageSet:
         """Give each image a class by name. Those without one are passed over, unless none has one."""
         if not (present := {name for name in names if name is not None}):
             return self
+        if any(SEPARATOR in name for name in present):
+            return self._with_joined_labels(names, classes or ())
         classes = classes or sorted(present)
         numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers.get(name, -1) for name in names], np.int64)
         labeled = replace(self, labels=labels, class_names=list(map(_as_text, classes)))
         return labeled.keeping([name is not None for name in names], "no label")
+
+    def with_label_sets(self, delimiter: str = SEPARATOR) -> "ImageSet":
+        """Read each image's one class as a list of them."""
+        assert self.labels is not None
+        names = [name.replace(delimiter, SEPARATOR) for name in self.class_names]
+        return self._with_joined_labels([names[label] for label in self.labels], names)
+
+    def with_boxes(self, boxes: Sequence[ArrayLike], classes: Sequence[str]) -> "ImageSet":
+        annotations = [np.asarray(each, np.float32).reshape(-1, COLUMNS) for each in boxes]
+        return replace(self, annotations=annotations, class_names=list(map(_as_text, _told_apart(classes))))
+
+    def _with_joined_labels(self, names: Sequence[str | None], classes: Sequence[str]) -> "ImageSet":
+        """Among sets of labels, having none is a label too."""
+        every = sorted({part for name in {*filter(None, names), *classes} for part in parts_of(name)})
+        numbers = {name: number for number, name in enumerate(every)}
+        sets = [np.array([numbers[part] for part in parts_of(name or "")], np.float32).reshape(-1, 1) for name in names]
+        return replace(self, labels=None, annotations=sets, class_names=list(map(_as_text, every)))
 
     def with_numbered_labels(self, values: Sequence[object], classes: Sequence[str] | None) -> "ImageSet":
         """Labels that index `classes`, or are their own names if there are none. -1 and None stand for no label."""
@@ -182,7 +216,7 @@ class ImageSet:
         return self.with_labels([names.get(value) for value in values], classes)
 
     def without_labels(self) -> "ImageSet":
-        return replace(self, labels=None, class_names=())
+        return replace(self, labels=None, annotations=None, class_names=())
 
     def digests(self) -> Iterator[bytes]:
         """The SHA-256 of each image's file, or of its pixels if it has none."""
@@ -200,6 +234,10 @@ class ImageSet:
         total, short = hashlib.sha256(), bytearray()
         for position, digest in enumerate(digests):
             label = "" if self.labels is None else self.class_names[self.labels[position]]
+            if self.annotations:
+                label = repr(
+                    [(*row[:-1], self.class_names[int(row[-1])]) for row in self.annotations[position].tolist()]
+                )
             total.update(f"{self.ids[position]}\0{label}\0".encode() + digest)
             short += hashlib.sha256(label.encode() + digest).digest()[:8]
         return Fingerprint(total.hexdigest(), np.frombuffer(short, "<i8"))

@@ -15,6 +15,7 @@ from tintproof.color.pixels import is_in_unit_range
 from tintproof.data.columns import LABEL_TITLES, plain_title
 from tintproof.data.decoding import decode
 from tintproof.data.imageset import Encoded, ImageSet, Indices
+from tintproof.data.label_sets import joined
 from tintproof.data.layout import Layout
 from tintproof.errors import InputError, some
 
@@ -41,8 +42,10 @@ def list_in_memory(data: Any, layout: Layout, classes: Sequence[str] | None) -> 
     images = ImageSet.of(f"a {name}", "in memory", None, [str(row) for row in range(len(items))], read)
     if not layout.labeled:
         return images
-    labels = [_as_label(label) for label in (_own_labels(items, layout.label_column) if labels is None else labels)]
     names = _own_classes(items, layout.label_column) if classes is None else list(classes)
+    labels = [
+        _as_label(label, names) for label in (_own_labels(items, layout.label_column) if labels is None else labels)
+    ]
     return images.with_numbered_labels(labels, names)
 
 
@@ -78,12 +81,16 @@ def _own_classes(items: Any, label_key: str | None) -> Sequence[str] | None:
     return getattr(items, "wnids", None) or getattr(items, "classes", None) or getattr(feature, "names", None)
 
 
-def _as_label(label: Any) -> int | str | None:
+def _as_label(label: Any, classes: Sequence[str] | None) -> int | str | None:
     if label is None or isinstance(label, str):
         return label
     values = np.asarray(label.cpu() if isinstance(label, Tensor) else label).ravel()
+    if values.dtype.kind == "U" or not len(values):
+        return joined(values) or None
+    if len(values) > 1 and np.isin(values, (0, 1)).all() and len(values) == len(classes or values):
+        return joined(classes[at] if classes else at for at in np.flatnonzero(values).tolist()) or None
     if len(values) != 1 or values.dtype.kind not in "biuf" or values[0] % 1:
-        raise InputError(f"A label is one whole number or name, not {label!r:.40}. For one-hot rows, take the argmax.")
+        raise InputError(f"A label is a whole number, a name, a list of names, or a row of 0 and 1, not {label!r:.40}.")
     return int(values[0])
 
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tintproof.data.imageset import ImageSet, Indices
+from tintproof.data.label_sets import parts_of
 from tintproof.errors import InputError, some
+from tintproof.tasks.boxes import COLUMNS
 
 LabelOrder = Literal["index", "text", "natural"]
 
@@ -52,14 +55,15 @@ class LabelRules:
 
     def match(self, images: ImageSet, spellings: Sequence[Sequence[str]] | None, outputs: int) -> dict[str, int]:
         """Map each class in the data to an output. `spellings` holds the names that each output goes by."""
-        if images.labels is None:
+        if images.label_kind is None:
             return {}
         if self.label_order:
             return _by_position(images, self.label_order, outputs)
         if spellings is None:
             raise InputError(
                 "The model does not name its classes, so labels cannot be matched to it. List them in output order "
-                f"with --classes. Or pass {_ORDERS}. Or pass --no-labels for flip rates only."
+                f"with --classes. Or pass {_ORDERS}. Or pass --no-labels for flip rates only, "
+                "or --task embedding for a model without a head."
             )
         if strays := [name for name in self.label_map if name not in images.class_names]:
             raise InputError(f"--label-map names {some(strays)}, but the data has {some(images.present_classes)}.")
@@ -91,6 +95,37 @@ def model_labels(images: ImageSet, matches: Mapping[str, int]) -> Indices | None
         return None
     outputs: Indices = np.array([matches.get(name, -1) for name in images.class_names], dtype=np.int64)
     return outputs[images.labels]
+
+
+def model_annotations(images: ImageSet, matches: Mapping[str, int], outputs: int) -> NDArray[np.float32]:
+    """Sets as rows of 1 and 0, with -1 for the outputs that the data says nothing of. Boxes filled up with -1."""
+    annotations, numbers = images.annotations or (), np.array([matches.get(name, -1) for name in images.class_names])
+    are_sets = images.label_kind == "sets"
+    shape = (outputs,) if are_sets else (max(1, *map(len, annotations)), COLUMNS)
+    labels = np.full((len(images), *shape), -1, np.float32)
+    for label, rows in zip(labels, annotations, strict=True):
+        classes = numbers[rows[:, -1].astype(int)]
+        if are_sets:
+            label[list(matches.values())] = 0
+            label[classes] = 1
+        else:
+            label[: len(rows)] = np.column_stack([rows[:, :-1], classes])
+    return labels
+
+
+def with_delimited_labels(images: ImageSet, spellings: Sequence[Sequence[str]] | None) -> ImageSet:
+    """`cat, dog` is two labels if the model has no such class, and has both of those."""
+    if images.label_kind != "one class" or not spellings:
+        return images
+    known = {_loose(name) for names in spellings for name in names}
+    if strays := [name for name in images.present_classes if _loose(name) not in known]:
+        for delimiter in ",;| ":
+            parts = [parts_of(name, delimiter) for name in images.present_classes]
+            # Synonyms of one class, as in ImageNet's names, would never come apart.
+            do_mix = len({part for each in parts for part in each}) < sum(map(len, parts))
+            if do_mix and delimiter in strays[0] and all(_loose(part) in known for each in parts for part in each):
+                return images.with_label_sets(delimiter)
+    return images
 
 
 def _variants(names: Sequence[str]) -> list[tuple[str, str]]:

@@ -14,10 +14,11 @@ import pyarrow.parquet as pq
 
 from tintproof.data.columns import LABEL_TITLES, Column, Meanings, interpret, plain_title
 from tintproof.data.imageset import ImageSet, Indices, rows_within
+from tintproof.data.label_sets import SEPARATOR, joined, parts_of
 from tintproof.data.layout import Layout
 from tintproof.data.source import Source
 from tintproof.data.splits import role_of
-from tintproof.data.tables import single_labels
+from tintproof.data.tables import listed_labels
 from tintproof.errors import InputError, reason, some
 
 _ROWS_PER_READ = 64
@@ -46,8 +47,12 @@ def list_parquet(source: object, files: Sequence[Path], name: str, layout: Layou
     images = images.with_groups(meanings.groups or ()).take(rows)
     if not meanings.labels:
         return images
-    names = _features(schema).get(meanings.label_title, {}).get("names")
-    labels = (meanings.labels[row] for row in rows.tolist())
+    feature = _features(schema).get(meanings.label_title, {})
+    feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # Of a list, its items'.
+    names, labels = feature.get("names"), [meanings.labels[row] for row in rows.tolist()]
+    if any(SEPARATOR in label for label in labels):
+        titles = {str(number): name for number, name in enumerate(names or ())}
+        return images.with_labels([joined(titles.get(part, part) for part in parts_of(label)) for label in labels])
     values = [int(label) if names and label.isdecimal() else label or None for label in labels]
     return images.with_numbered_labels(values, names)
 
@@ -76,7 +81,7 @@ def _read_columns(files: Sequence[Path], layout: Layout) -> tuple[int, Meanings]
                 raise InputError(f"{path} has other columns than {files[0]}. Keep one data set per folder.")
             count += file.metadata.num_rows
             for title, values in file.read(list(cells)).to_pydict().items():
-                cells[title] += single_labels(path, title, values)
+                cells[title] += listed_labels(path, title, values)
     declared = [title for title, feature in _features(schema).items() if title and "names" in feature]
     columns = [Column(*column) for column in cells.items()]
     return count, interpret(files[0], columns, layout, lambda row: f"row {row}", declared)

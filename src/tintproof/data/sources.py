@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from tintproof.data.archives import ARCHIVE_SUFFIXES, TAR_SUFFIXES, open_archive
 from tintproof.data.caltech import open_caltech
 from tintproof.data.cifar import open_cifar
+from tintproof.data.coco import open_coco, open_coco_file
 from tintproof.data.decoding import is_image_name
 from tintproof.data.downloads import DOWNLOADS, fetch
 from tintproof.data.folders import only_wrapper, open_folders, open_single_image
@@ -30,6 +31,7 @@ from tintproof.data.tables import TABLE_SUFFIXES
 from tintproof.data.tiny_imagenet import open_tiny_imagenet
 from tintproof.data.trees import Folder, Tree, is_hidden
 from tintproof.data.webdataset import is_shard, list_shards
+from tintproof.data.yolo import open_yolo, open_yolo_file
 from tintproof.errors import InputError, some
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.hub import hub_id
@@ -115,6 +117,8 @@ def _open_file(path: Path, layout: Layout) -> Source | None:
         if layout.format == "webdataset" or (not layout.format and is_shard(archive)):
             return Source(str(path), (), lambda split: list_shards(path, [archive], None, layout))
         return _open_tree(_unwrapped(archive), layout)
+    if not layout.format and (detection := open_coco_file(path) or open_yolo_file(path)):
+        return detection
     if layout.format == "table" or (not layout.format and path.suffix.lower() in TABLE_SUFFIXES):
         return open_manifest(path, layout)
     return open_single_image(path) if is_image_name(path.name) else None
@@ -136,7 +140,7 @@ def _open_folder(path: Path, layout: Layout) -> Source | None:
 
 
 def _open_tree(tree: Tree, layout: Layout) -> Source | None:
-    if not layout.format and (known := _open_known(tree)):
+    if not layout.format and (known := _open_known(tree) or open_yolo(tree) or open_coco(tree)):
         return known
     if layout.allows("table") and (labeled := open_labeled_folder(tree, layout)):
         return labeled
@@ -155,7 +159,9 @@ def _open_known(tree: Tree) -> Source | None:
 def _unwrapped(tree: Tree) -> Tree:
     """Data is often packed or unpacked inside one more folder. A split's folder stays, and so does one with a table."""
     inner = only_wrapper(tree)
-    has_table = any(name.lower().endswith((".csv", ".tsv", ".jsonl")) for name in tree.entries().files)
+    has_table = any(
+        name.lower().endswith((".csv", ".tsv", ".jsonl", ".json", ".yaml", ".yml")) for name in tree.entries().files
+    )
     if inner is None or has_table or (isinstance(tree, Folder) and are_splits([inner])):
         return tree
     return _unwrapped(tree.inside(inner))

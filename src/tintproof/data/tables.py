@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tintproof.data.columns import LABEL_TITLES, Column, plain_title
 from tintproof.data.decoding import is_image_name
+from tintproof.data.label_sets import joined
 from tintproof.errors import InputError, reason
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
@@ -56,21 +57,21 @@ def _from_records(name: str, records: Mapping[int, Any]) -> Table | None:
         if not any(isinstance(value, list | dict) for value in values):
             columns.append(Column(title, ["" if value is None else str(value).strip() for value in values]))
         elif plain_title(title) in LABEL_TITLES:
-            columns.append(Column(title, single_labels(name, title, values)))
+            columns.append(Column(title, listed_labels(name, title, values)))
     return Table(columns, list(records))
 
 
-def single_labels(table: object, title: str, values: Iterable[Any]) -> list[str]:
-    """Labels that are stored as lists of one."""
+def listed_labels(table: object, title: str, values: Iterable[Any]) -> list[str]:
+    """Labels that are stored as lists."""
     labels = []
     for value in values:
         items = value if isinstance(value, list) else [] if value is None else [value]
-        if len(items) > 1 or any(isinstance(item, list | dict) for item in items):
+        if any(isinstance(item, list | dict) for item in items):
             raise InputError(
-                f"{table} has more than one class for an image under '{title}' ({value!s:.40}). "
-                "Give each image one, or pass --no-labels."
+                f"{table} has more than classes under '{title}' ({value!s:.40}). "
+                "Give boxes in COCO's JSON or YOLO's layout, or pass --no-labels."
             )
-        labels.append(str(items[0]) if items else "")
+        labels.append(joined(items))
     return labels
 
 
@@ -84,7 +85,7 @@ def _from_fiftyone(name: str, stored: Any) -> Table | None:
         label = label.get("label") if isinstance(label, dict) else label
         return classes[label] if classes and isinstance(label, int) and 0 <= label < len(classes) else label
 
-    labels = single_labels(name, "labels", map(spelled, stored["labels"].values()))
+    labels = listed_labels(name, "labels", map(spelled, stored["labels"].values()))
     columns = [Column("file", list(stored["labels"])), Column("label", labels)]
     return Table(columns, list(range(1, len(labels) + 1)), classes)
 

@@ -10,7 +10,7 @@ from tintproof.data.archives import Archive
 from tintproof.data.decoding import is_image_name
 from tintproof.data.imageset import Encoded, ImageSet, Indices
 from tintproof.data.layout import Layout
-from tintproof.data.tables import single_labels
+from tintproof.data.tables import listed_labels
 from tintproof.errors import InputError, reason
 
 _LABEL_KEYS = ("label", "cls", "class", "category", "target")
@@ -61,5 +61,5 @@ def _label(shard: Archive, key: str, label_key: str | None) -> str | None:
     except (ValueError, TypeError) as error:
         raise InputError(f"The label of {key} in {shard.source} is damaged ({reason(error)}). Mend it.") from error
     if isinstance(label, list | dict):
-        (label,) = single_labels(shard.source, f"{key}.json", [label])
+        (label,) = listed_labels(shard.source, f"{key}.json", [label])
     return None if label in (None, "", -1, "-1") else str(label)

@@ -29,8 +29,10 @@ class Budget:
             operations = counter.get_total_flops() / len(images)
         if not operations and not list(model.network.parameters()):
             operations = pixels * _UNKNOWN_OPERATIONS_PER_PIXEL
+        # Sample images are smaller than those of a model whose shapes vary.
+        scale = min(model.preprocessing.size) ** 2 / pixels if model.preprocessing.keeps_shape else 1
         allowed = _OPERATIONS * (1 if images.is_cpu else _ON_A_GPU)
-        return cls(allowed / max(operations, pixels * _LEAST_OPERATIONS_PER_PIXEL))
+        return cls(allowed / scale / max(operations, pixels * _LEAST_OPERATIONS_PER_PIXEL))
 
     def steps(self, batch_size: int, fewest: int, most: int) -> int:
         return int(max(fewest, min(most, self.passes / batch_size)))

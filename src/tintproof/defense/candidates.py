@@ -54,7 +54,7 @@ class CandidateTrainer:
         self, images: ImageSet, matches: Mapping[str, int], scratch: Path, workers: int | None
     ) -> Iterator[Candidate]:
         """All training is done before the first candidate is offered."""
-        mine, geometry = self.trainer.share(images), self.original.preprocessing.geometry()
+        mine, geometry = self.trainer.share(images), self.original.preprocessing.of_one_size().geometry()
 
         @contextmanager
         def cached(prepare: Prepare) -> Iterator[PixelCache]:
@@ -69,7 +69,7 @@ class CandidateTrainer:
                 front = front._replace(shield=shipped_shield().to(self.trainer.device))
                 starting_points.append(Candidate("the shipped shield", _with_front(model, front)))
             assert front.shield is not None
-            with cached(thumbnails_for(model.preprocessing)) as cache:
+            with cached(thumbnails_for(model.preprocessing.of_one_size())) as cache:
                 fit_shield(self.trainer, front.shield, cache, self.recipes["shield"], self.threat.for_the_shield)
         tuned = None
         if self.recipes.keys() - {"shield"}:

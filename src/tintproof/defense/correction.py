@@ -21,6 +21,7 @@ from tintproof.models.corrector import Corrector
 from tintproof.models.front_end import FrontEnd
 from tintproof.models.shield import thumbnail
 from tintproof.runtime.randomness import Draws
+from tintproof.tasks import CLASSIFICATION
 
 _PIXEL_WEIGHT, _CHROMA_WEIGHT, _GATE_WEIGHT, _ANSWER_WEIGHT = 3, 6, 0.1, 0.2
 # An image counts as wholly shifted once its values have moved this far on average.
@@ -83,6 +84,8 @@ def label_changes(
 
     Under a lamp, the rest of the picture gives the shift away. Where nothing does, the new answer is the right one.
     """
+    if model.task is not CLASSIFICATION:
+        return
     corrector = _corrector_of(front)
 
     def answers_and_evidence(pixels: Tensor) -> tuple[np.ndarray, np.ndarray]:

@@ -10,12 +10,13 @@ import numpy as np
 
 from tintproof.attacks import Attack
 from tintproof.auditing.field import survey_field
+from tintproof.auditing.pairing import class_matches, paired
 from tintproof.data.batches import fingerprint_of
 from tintproof.data.imageset import ImageSet
 from tintproof.data.layout import Layout
 from tintproof.data.source import Source
 from tintproof.data.sources import Data, open_data
-from tintproof.data.splits import FOR_EVALUATION
+from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
 from tintproof.defense.augment import describe
 from tintproof.defense.budget import Budget
 from tintproof.defense.candidates import CandidateTrainer
@@ -46,6 +47,7 @@ from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, public_name, require_apart
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
+from tintproof.tasks import CLASSIFICATION
 
 _MOST_TO_TRAIN_ON = 6000
 _AUDIT_FILES = [f"{AUDITS}/{name}" for name in (COMPARISON_PAGE, f"before/{REPORT}", f"after/{REPORT}")]
@@ -79,13 +81,16 @@ def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: 
     Raises:
         NoSafeModel: Nothing beat the original without harm, so nothing was written.
     """
-    settled, given, out = read_options(HardenOptions, "harden", options), load_model(model), Path(out)
-    _require_possible(given, data, settled)
+    settled, out = read_options(HardenOptions, "harden", options), Path(out)
     hardening, running = settled.hardening, settled.running
+    given = load_model(model, task=hardening.task)
     own, other = (
         None if each is None else open_data(each, Layout(hardening.labeled), progress=running.progress)
         for each in (data, hardening.eval_data)
     )
+    if own:
+        given, _ = paired(given, own.images(settled.selection.split, FOR_TRAINING))
+    _require_possible(given, data, settled)
     earlier_run = [run_folder(hardening.from_run)] if hardening.from_run else []
     require_apart(out, *given.sources, *earlier_run, *(source.name for source in (own, other) if source))
 
@@ -103,6 +108,8 @@ def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: 
 
 def _require_possible(model: Classifier, data: Data | None, options: HardenOptions) -> None:
     method = options.hardening.method
+    if method in ("finetune", "both") and model.task is not CLASSIFICATION:
+        raise InputError(f"Only classifiers are fine-tuned, and this is {model.task.name}. Use --method shield.")
     if method in ("finetune", "both") and data is None:
         raise InputError(f"--method {method} needs training images. Give DATA.")
     if method in ("finetune", "both") and not list(model.network.parameters()):
@@ -164,7 +171,7 @@ class _Job:
             named, remarks = self._targeting.with_the_field(named, survey), _about_the_field(survey.info)
         audits = self._audits_for_choosing(division.choosing, named.audited_attacks if named else {})
         threat = named or self._targeting.found_by(audits)
-        recipes = stages.recipes(threat, len(set(matches.values())) / self._outputs)
+        recipes = stages.recipes(threat, len(set(matches.values())) / max(1, self._outputs))
         settings = {
             "code": given.code_fingerprint(),
             "data": fingerprint_of(training, self._ranks).total,
@@ -232,7 +239,8 @@ class _Job:
         return PairedAudits(self._original, images, attacks, options.shifts.trials, options, self._ranks, folder)
 
     def _matches(self, images: ImageSet) -> dict[str, int]:
-        return self._options.labels.within(images).match(images, self._given.class_spellings(), self._outputs)
+        _, images = paired(self._given, images)
+        return class_matches(self._given, self._outputs, images, self._options.labels.within(images))
 
     def _basic_settings(self) -> dict[str, Any]:
         method, seed = self._options.hardening.method, self._options.running.seed

@@ -44,6 +44,7 @@ class Hardening:
     Attributes:
         method: `"auto"` tries a front end and a fine-tune. `"shield"` and `"finetune"` try one, and `"both"` both.
         from_run: An audit of this model, whose findings are the targets. The default is to make one.
+        task: What the model's answers are, where neither it nor the labels say. See `load_model`.
         field: Unlabeled photos from where the model will run. Their shift in color is then the target.
         max_clean_drop: The clean accuracy that the result may cost.
         eval_data: Images to report on, at most `eval_limit`. The default is the test split, or else held-out images.
@@ -51,6 +52,7 @@ class Hardening:
 
     method: Method = "auto"
     from_run: PathLike | None = None
+    task: str | None = None
     field: Data | None = None
     max_clean_drop: Share = "1%"
     eval_data: Data | None = None

@@ -92,13 +92,15 @@ class PairedAudits:
     @torch.no_grad()
     def _outputs(self, model: Classifier) -> Tensor:
         with full_precision(device := model.mean.device):
-            return torch.cat([model(to_float(pixels.to(device))).cpu() for pixels in self._pixels])
+            return torch.cat(
+                [model.task.as_vectors(model(to_float(pixels.to(device)))).cpu() for pixels in self._pixels]
+            )
 
 
 def _relative_movement(outputs: Tensor, original: Tensor) -> float:
-    """Against how far the logits spread. Scaling all logits, or adding to all of an image's, changes no answer."""
-    centered = ((each - each.mean(1, keepdim=True)).nan_to_num().flatten().double() for each in (outputs, original))
-    cosine = max(float(torch.cosine_similarity(next(centered), next(centered), 0)), 1e-6)
+    """Against how far the outputs spread. Scaling all of them changes no answer."""
+    ours, theirs = (each.nan_to_num().flatten().double() for each in (outputs, original))
+    cosine = max(float(torch.cosine_similarity(ours, theirs, 0)), 1e-6)
     return 0.0 if torch.equal(outputs, original) else math.sqrt(max(0.0, 1 - cosine**2)) / cosine
 
 

@@ -15,6 +15,7 @@ from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier
 from tintproof.models.copying import copied
 from tintproof.models.engines import Engine
+from tintproof.tasks import CLASSIFICATION
 
 _DISTILLATION_FOR_A_SUBSET = 0.9
 _SHIELD_STEPS_IN_AUTO = 500
@@ -59,6 +60,8 @@ class Stages:
 
     @property
     def _finetunes(self) -> bool:
+        if self.model.task is not CLASSIFICATION:
+            return False
         return self._method != "shield" and self._has_gradients and bool(list(self.model.network.parameters()))
 
     def _front_end_recipes(self, threat: Threat) -> dict[str, Recipe]:
@@ -70,7 +73,8 @@ class Stages:
             recipes["corrector"] = recipes["refinement"] = first = self._front_end_recipe("corrector", {})
             if self._has_gradients:
                 steps = self.budget.steps(_BATCH_SIZE, _FEWEST_STEPS, _MOST_REFINING_STEPS)
-                length = _exactly(min(steps, first.max_steps)) | {"batch_size": _BATCH_SIZE} if first.max_steps else {}
+                batch_size = self.budget.images(_FEWEST_STEPS // 4, 2, _BATCH_SIZE)  # Smaller for a large model.
+                length = _exactly(min(steps, first.max_steps)) | {"batch_size": batch_size} if first.max_steps else {}
                 through_the_model = {"distillation": 1.0, "learning_rate": first.learning_rate / 3}
                 recipes["refinement"] = first.model_copy(update=length | through_the_model)
         return recipes

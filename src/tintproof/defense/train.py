@@ -71,8 +71,8 @@ def train(
     names = given.labels.own_classes(images)
     images = images.sample(selection.limit, seed)
     images = without_unreadable(images, running.workers, progress, ranks) if selection.skip_unreadable else images
-    if len(classes := list(dict.fromkeys(names[name] for name in images.present_classes))) < 2:
-        raise InputError(f"{images.source} needs labeled images of two classes or more. Use class folders.")
+    if len(classes := list(dict.fromkeys(names[name] for name in images.present_classes))) < 2 or images.annotations:
+        raise InputError(f"{images.source} needs images of two classes or more, with one each. Use class folders.")
     require_apart(out, images.source, *images.folders())
 
     with ranks.writing(MODEL_FOLDER, out, running.overwrite) as draft:

@@ -1,8 +1,9 @@
 """A model with everything needed to use it right."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -16,15 +17,22 @@ from tintproof.models.architectures import timm_config
 from tintproof.models.callables import CallableNetwork
 from tintproof.models.classes import display_names, spellings, with_wordnet_ids
 from tintproof.models.copying import copied
-from tintproof.models.outputs import Outputs, as_logits, scores_in
+from tintproof.models.detections import detections_in
+from tintproof.models.outputs import Outputs, as_logits, embeddings_in, scores_in
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.runtime.devices import full_precision
 from tintproof.runtime.randomness import Draws
-from tintproof.task import CLASSIFICATION, Task
+from tintproof.tasks import CLASSIFICATION, DETECTION, MultiLabel, Task
+from tintproof.tasks.boxes import SCORE
+
+_MOST_UNNAMED_CLASSES = 2000
 
 
 class Classifier(nn.Module):
-    """Maps RGB images `(N, 3, H, W)` in 0..1 to logits: shield, if any, then normalization, then network."""
+    """Maps RGB images `(N, 3, H, W)` in 0..1 to its task's outputs: shield, if any, then normalization, then network.
+
+    Those are logits, or an embedding, or a detector's rows of box, score and class.
+    """
 
     task: Task = CLASSIFICATION
     mean: Tensor
@@ -50,6 +58,8 @@ class Classifier(nn.Module):
         self.classes = None if classes is None else tuple(with_wordnet_ids(classes))
         self.outputs: Outputs = outputs
         self.output_name = output_name
+        self.task_source: str | None = None  # What settled the task. Until something does, the labels may.
+        self.task_hint: str | None = None
         self.origin = "your settings"  # Where the preprocessing comes from.
         self.arguments: Sequence[str] = ()  # MODEL and its options, if a command line could name it.
         self.is_hardened = shield is not None
@@ -65,10 +75,13 @@ class Classifier(nn.Module):
         return self.network_logits(self.network_input(images))
 
     def network_logits(self, inputs: Tensor) -> Tensor:
-        return as_logits(self.network_scores(inputs).to(inputs.dtype), self.outputs)
+        return as_logits(self.network_scores(inputs).to(inputs.dtype), self.outputs, self.task)
 
     def network_scores(self, inputs: Tensor) -> Tensor:
-        return scores_in(self.network(inputs), self.output_name)
+        if self.task is DETECTION:
+            padded = self.preprocessing.padded(inputs)
+            return detections_in(self.network(padded), padded, inputs.shape[2:], len(self.classes or ()))
+        return (embeddings_in if self.task.needs_gallery else scores_in)(self.network(inputs), self.output_name)
 
     def in_bfloat16(self, images: Tensor, enabled: bool = True) -> Tensor:
         """Logits from the network under autocast. The shield's whitening needs float32, and keeps it."""
@@ -105,35 +118,42 @@ class Classifier(nn.Module):
         return duplicate
 
     @torch.no_grad()
-    def probe(self) -> Tensor:
-        """A working copy's own scores for noise, black, white and two images far out of range."""
-        noise = torch.rand(3, *self.preprocessing.size, generator=torch.Generator().manual_seed(0)).to(self.mean)
+    def probe(self, read: Callable[[Tensor], Any] | None = None) -> Any:
+        """A working copy's own scores, or what `read` gives, for noise, black, white and two wild images."""
+        size = self.preprocessing.of_one_size().size
+        noise = torch.rand(3, *size, generator=torch.Generator().manual_seed(0)).to(self.mean)
         images = torch.stack([noise, noise * 0, noise * 0 + 1, noise * 8, noise * -8])
         try:
-            scores = self.network_scores(self.network_input(images))
+            scores = (read or self.network_scores)(self.network_input(images))
         except InputError:
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
             shape = tuple(images.shape)
             raise InputError(f"{self.name} fails on input of shape {shape} ({reason(error)}). Check --size.") from error
-        if scores.ndim != 2 or len(scores) != len(images):
+        if not read and self.task is not DETECTION and (scores.ndim != 2 or len(scores) != len(images)):
             raise InputError(f"{self.name} must return logits (images, classes), but gave {tuple(scores.shape)}.")
         return scores
 
     def sample_images(self, count: int = 2) -> Tensor:
         """Made-up images, the same on every machine. Smooth patches of color make a shield act, unlike noise."""
         patches = Draws.keyed(0, "sample images", 0, [str(number) for number in range(count)]).uniform(3, 4, 4)
-        return nn.functional.interpolate(patches, self.preprocessing.size, mode="bilinear").to(self.mean.device)
+        size = self.preprocessing.of_one_size().size
+        return nn.functional.interpolate(patches, size, mode="bilinear").to(self.mean.device)
 
     @torch.no_grad()
     def sample_logits(self) -> Tensor:
         with full_precision(self.mean.device):
             logits: Tensor = self(self.sample_images())
-        return logits
+        return logits[..., SCORE] if self.task is DETECTION else logits  # Boxes of nearly equal scores change places.
 
     def count_outputs(self) -> int:
         """How many classes a working copy tells apart. It is refused unless it has a name for each, or for none."""
-        count = max(2, self.probe().shape[1])
+        if self.task is DETECTION or self.task.needs_gallery:
+            self.probe()
+            return len(self.classes or ()) or (_MOST_UNNAMED_CLASSES if self.task is DETECTION else 0)
+        count = max(2 if self.task is CLASSIFICATION else 1, self.probe().shape[1])
+        if isinstance(self.task, MultiLabel) and len(self.task.thresholds) not in (1, count):
+            raise InputError(f"{self.name} has {count} outputs. Give --thresholds one number, or one for each.")
         if self.classes is not None and len(self.classes) != count:
             raise InputError(
                 f"{self.name} has {count} outputs but {len(self.classes)} class names. "
@@ -147,11 +167,15 @@ class Classifier(nn.Module):
     def class_titles(self, outputs: int, matches: Mapping[str, int]) -> list[str]:
         """A model without names of its own borrows those of the data's classes that were matched to it."""
         borrowed = {output: name for name, output in matches.items()}
+        if self.task.needs_gallery:
+            return [borrowed[number] for number in sorted(borrowed)]
         return display_names(self.classes or [borrowed.get(output, f"class {output}") for output in range(outputs)])
 
     def fingerprint(self) -> str:
         """A hash of the weights, the preprocessing and the class names."""
         total = hashlib.sha256(f"{self.preprocessing.model_dump_json()}{self.classes}{self.output_name or ''}".encode())
+        if self.task is not CLASSIFICATION:
+            total.update(f"{self.task.name}{getattr(self.task, 'thresholds', '')}".encode())
         if isinstance(self.network, CallableNetwork):  # Its weights are out of reach, so its answers stand in.
             total.update(self.probe().half().cpu().numpy().tobytes())
         for key, tensor in sorted(self.state_dict().items()):

@@ -19,6 +19,7 @@ from tintproof.models.copying import copied
 from tintproof.models.outputs import as_logits
 from tintproof.runtime.devices import full_precision, has_native_bfloat16
 from tintproof.runtime.memory import MicroBatches
+from tintproof.tasks import CLASSIFICATION, DETECTION
 
 EngineName = Literal["plain", "fused", "bfloat16"]
 EngineChoice = Literal["auto"] | EngineName
@@ -52,7 +53,7 @@ class Engine:
     def __init__(self, model: Classifier, batch_size: int, only: Collection[int] | None = None) -> None:
         """With `only`, predictions range over those outputs alone."""
         self.model, self.counts = model.requires_grad_(False), Counter[str]()
-        self.depends_on_batch = _depends_on_batch(model)
+        self.depends_on_batch = not model.preprocessing.keeps_shape and _depends_on_batch(model)
         self.batches = MicroBatches(1 if self.depends_on_batch else batch_size)
         self._batch_size = batch_size
         self._barred = None
@@ -109,7 +110,8 @@ class Engine:
         first = next(batches)
         expected, seconds = _timed(self.plain, [first])
         best = Tuning("plain", seconds)
-        if wanted == "plain" or (wanted == "auto" and seconds * passes < _SECONDS_WORTH_TUNING):
+        is_worth_tuning = seconds * passes >= _SECONDS_WORTH_TUNING and self.model.task is not DETECTION
+        if wanted == "plain" or (wanted == "auto" and not is_worth_tuning):
             return best
         count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE)
         calibration = [first, *islice(batches, int(count - 1) // len(first))]
@@ -123,7 +125,7 @@ class Engine:
         return best
 
     def _candidates(self, batches: list[Tensor], expected: Tensor, wanted: EngineChoice) -> Iterator[Tuning]:
-        if self.depends_on_batch or not list(self.model.network.parameters()):
+        if self.depends_on_batch or self.model.task is DETECTION or not list(self.model.network.parameters()):
             return
         device = self.model.mean.device
         with suppress(RuntimeError, TypeError):  # Some operations cannot be compiled, or have no bfloat16 form.
@@ -134,7 +136,8 @@ class Engine:
             # A GPU's own kernels are left as they are.
             if self._graph is not None or (wanted == "fused" and device.type != "cpu"):
                 yield Tuning("fused", exact_seconds)
-            if wanted == "bfloat16" or has_native_bfloat16(device):
+            # Only a top class can be screened. Other scores depend on every output.
+            if self.model.task is CLASSIFICATION and (wanted == "bfloat16" or has_native_bfloat16(device)):
                 self.use(Tuning("bfloat16", 0))
                 assert self._rough is not None
                 rough, seconds = _timed(self._rough, batches)
@@ -155,7 +158,7 @@ class Engine:
 
             def logits(images: Tensor) -> Tensor:
                 shielded = images if model.shield is None else self._in_full_precision(model.shield, images)
-                return self._restricted(as_logits(network(shielded), model.outputs))
+                return self._restricted(as_logits(network(shielded), model.outputs, model.task))
 
             self._built[precision, chunk] = logits
         return self._built[precision, chunk]
@@ -211,7 +214,7 @@ def _timed(logits: Logits, batches: list[Tensor]) -> tuple[Tensor, float]:
     for batch in batches if len(batches) > 1 else batches * 2:
         started = time.perf_counter()
         results.append(logits(batch))
-        float(results[-1][0, 0])  # Waits for a GPU.
+        float(results[-1].flatten()[0])  # Waits for a GPU.
         seconds.append((time.perf_counter() - started) / len(batch))
     return torch.cat(results[: len(batches)]), min(seconds)
 

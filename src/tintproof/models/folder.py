@@ -12,6 +12,7 @@ from tintproof.models.found import Found
 from tintproof.models.front_end import build_front_end
 from tintproof.models.manifest import CONFIG, MANIFEST, PEFT_CONFIG, TRAINING_IMAGES, WEIGHTS, Manifest, read_manifest
 from tintproof.models.onnx_models import read_onnx
+from tintproof.models.task_choice import task_named
 from tintproof.models.timm_models import build_timm, read_timm
 from tintproof.models.torchvision_models import build_torchvision
 from tintproof.models.transformers_models import build_transformers, read_transformers
@@ -70,6 +71,7 @@ def as_stored(network: nn.Module, folder: Path, manifest: Manifest) -> Found:
         origin="the model folder",
         is_hardened=manifest.provenance.get("command") == "harden",
         training_images=_training_images(folder / TRAINING_IMAGES),
+        task=task_named(manifest.task, manifest.thresholds) if manifest.task else None,
     )
     if manifest.expected_logits:
         expected = torch.tensor(manifest.expected_logits)

@@ -11,6 +11,7 @@ from tintproof.duplicates import Signatures
 from tintproof.models.classifier import Classifier
 from tintproof.models.outputs import Outputs
 from tintproof.models.preprocessing import Preprocessing
+from tintproof.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Found:
     code: Sequence[Path] = ()  # The user's own source files.
     is_hardened: bool = False
     training_images: Signatures | None = None
+    task: Task | None = None
+    task_source: str = "its configuration"
 
     @classmethod
     def in_classifier(cls, model: Classifier) -> "Found":
@@ -40,6 +43,8 @@ class Found:
             origin=model.origin,
             is_hardened=model.is_hardened,
             training_images=model.training_images,
+            task=model.task if model.task_source else None,
+            task_source=model.task_source or cls.task_source,
         )
 
     def as_classifier(self, preprocessing: Preprocessing, name: str | None = None) -> Classifier:
@@ -53,5 +58,7 @@ class Found:
             name=name,
         )
         model.origin, model.training_images = self.origin, self.training_images
+        if self.task:
+            model.task, model.task_source = self.task, self.task_source
         model.is_hardened |= self.is_hardened
         return model

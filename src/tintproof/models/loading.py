@@ -28,18 +28,20 @@ from tintproof.models.manifest import WEIGHTS, read_manifest
 from tintproof.models.onnx_models import read_onnx
 from tintproof.models.outputs import Outputs, kind_of
 from tintproof.models.preprocessing import Preprocessing
-from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights
+from tintproof.models.task_choice import Thresholds, require_possible, task_hinted_by, task_named, task_shown_by
+from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights, without_head
 from tintproof.models.transformers_models import describe_transformers, is_transformers_model
 from tintproof.models.weights import load_weights
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.hub import hub_id
 from tintproof.runtime.reading import read_toml
+from tintproof.tasks import DETECTION, EMBEDDING, MULTI_LABEL
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any]
 PreprocessingChoice = Preprocessing | Mapping[str, Any]
 
 _IMAGENET_CLASSES = 1000
-_SETTINGS = ("classes", "outputs", "output_name", "weights_key", "transform_input")
+_SETTINGS = ("classes", "outputs", "output_name", "weights_key", "transform_input", "task", "thresholds")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class _Told:
     output_name: str | None = None
     weights_key: str | None = None
     transform_input: bool | None = None
+    task: str | None = None
+    thresholds: Thresholds | None = None
 
     @classmethod
     def read(cls, weights: PathLike | None, config: PathLike | None, given: dict[str, Any]) -> Self:
@@ -86,9 +90,11 @@ def load_model(
     output_name: str | None = None,
     weights_key: str | None = None,
     transform_input: bool | None = None,
+    task: str | None = None,
+    thresholds: Thresholds | None = None,
     config: PathLike | None = None,
 ) -> Classifier:
-    """Load a classifier that takes RGB images in 0..1. The keywords override what the model carries.
+    """Load a model that takes RGB images in 0..1. The keywords override what the model carries.
 
     Args:
         model: A timm name, a hub id, `torchvision:NAME`, a model folder, an ONNX file, `package.module:factory`,
@@ -100,12 +106,15 @@ def load_model(
         output_name: Which of several outputs holds the scores: its name, or its place from 0.
         weights_key: Which of a checkpoint's sets of weights to take, such as `"state_dict_ema"`.
         transform_input: What torchvision's GoogLeNet or Inception was built with.
+        task: `"classification"`, `"multi-label"`, `"embedding"` or `"detection"`, where the model does not say.
+        thresholds: The probability from which a multi-label model's label counts: one for all, or one for each.
         config: A TOML file that holds any of these keywords, with those of `preprocessing` beside them.
 
     Returns:
         The model in evaluation mode. A module passed without `weights` is wrapped as it is, mode and all.
     """
-    keywords = dict(zip(_SETTINGS, (classes, outputs, output_name, weights_key, transform_input), strict=True))
+    values = (classes, outputs, output_name, weights_key, transform_input, task, thresholds)
+    keywords = dict(zip(_SETTINGS, values, strict=True))
     given = dict(preprocessing or {}) | {key: value for key, value in keywords.items() if value is not None}
     if isinstance(model, Classifier) and not (weights or config or given):
         return model
@@ -119,7 +128,7 @@ def load_model(
         name = f"{model} ({told.weights.name})" if told.weights else str(model)
         sources = [folder_around(Path(str(model))).resolve()]
         found = _from_name(str(model), told)
-    found = _with_what_the_weights_carry(found, told)
+    found = _with_the_told_task(_with_what_the_weights_carry(found, told), told, name)
 
     classifier = replace(
         found,
@@ -133,8 +142,10 @@ def load_model(
         classifier.arguments = [str(model), *_as_arguments({"weights": weights, "config": config} | given)]
     torchvision_models.settle_input_transform(classifier, told.transform_input)
     names_imagenet = told.classes is not None and len(classifier.classes or ()) == _IMAGENET_CLASSES
-    if not (told.outputs or found.outputs) or names_imagenet:
+    if classifier.task is not DETECTION and (not (told.outputs or found.outputs) or names_imagenet):
         _settle_outputs(classifier, told.outputs or found.outputs)
+    if classifier.task is DETECTION:
+        classifier.preprocessing = _without_a_crop(classifier, {**found.preprocessing, **told.preprocessing})
     return classifier if isinstance(model, nn.Module) and weights is None else classifier.eval()
 
 
@@ -173,9 +184,13 @@ def _from_module(module: nn.Module, told: _Told) -> Found:
         found = Found.in_classifier(module)
     elif is_transformers_model(module):
         found = describe_transformers(module)
+    elif torchvision_models.is_detector(module):
+        found = torchvision_models.describe_detector(module)
     elif timm_config(module):
         # timm's settings are those of its own weights. Others may have been trained with any.
-        found = Found(module, outputs="logits") if told.weights else describe_timm(module)
+        found = (
+            replace(describe_timm(module), preprocessing={}, classes=None) if told.weights else describe_timm(module)
+        )
     else:
         found = Found(module)
     if told.checkpoint:
@@ -192,6 +207,32 @@ def _with_what_the_weights_carry(found: Found, told: _Told) -> Found:
         return replace(as_stored(found.network, told.weights, manifest), code=found.code)
     shield = build_front_end(checkpoint.shield, checkpoint.path) if checkpoint.shield else found.shield
     return replace(found, shield=shield, classes=checkpoint.classes or found.classes)
+
+
+def _with_the_told_task(found: Found, told: _Told, name: str) -> Found:
+    if told.task is None and told.thresholds is None:
+        return found
+    wanted, own = told.task or MULTI_LABEL.name, found.task.name if found.task else None
+    task = found.task if wanted == own and told.thresholds is None else task_named(wanted, told.thresholds)
+    require_possible(name, own, wanted)
+    if wanted == EMBEDDING.name != own:
+        found = replace(found, network=without_head(found.network), classes=None)
+    # Probabilities that do not add up to one pass for a classifier's logits.
+    is_unsure = wanted == MULTI_LABEL.name != own and found.outputs == "logits"
+    return replace(found, task=task, task_source="your settings", outputs=None if is_unsure else found.outputs)
+
+
+def _without_a_crop(detector: Classifier, settings: Mapping[str, Any]) -> Preprocessing:
+    """A crop would cut off objects that the labels hold."""
+    preprocessing = detector.preprocessing
+    if "crop_mode" not in settings and not preprocessing.processor:
+        preprocessing = preprocessing.model_copy(update={"crop_mode": "letterbox"})
+    is_whole = preprocessing.crop_mode == "squash" or preprocessing.processor
+    if preprocessing.crop_fraction != 1 or not (preprocessing.keeps_shape or is_whole):
+        raise InputError(
+            f"{detector.name} is a detector, and must see all of an image. Use --crop-mode letterbox, fit or squash."
+        )
+    return preprocessing
 
 
 def _as_arguments(options: Mapping[str, Any]) -> list[str]:
@@ -213,8 +254,17 @@ def _origin(found: Found, told: _Told) -> str:
 
 
 def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:
-    scores = classifier.working_copy(torch.device("cpu")).probe()
-    classifier.outputs = known or kind_of(scores)
+    working = classifier.working_copy(torch.device("cpu"))
+    if shown := task_shown_by(working, working.probe(working.network)):
+        if classifier.task_source is None:
+            classifier.task, classifier.task_source = task_named(shown), "its outputs"
+        elif shown == DETECTION.name:
+            require_possible(classifier.name, shown, classifier.task.name)
+    if classifier.task is DETECTION or classifier.task.needs_gallery:
+        return
+    scores = working.probe()
+    classifier.outputs = known or kind_of(scores, classifier.task)
+    classifier.task_hint = task_hinted_by(classifier, scores)
     # TensorFlow's ImageNet models put a background class before the thousand.
     if classifier.classes and len(classifier.classes) == _IMAGENET_CLASSES == scores.shape[1] - 1:
         classifier.classes = ("background", *classifier.classes)

@@ -38,6 +38,8 @@ class Manifest(BaseModel):
     classes: tuple[str, ...] | None
     outputs: Outputs = "logits"
     output_name: str | None = None
+    task: str | None = None
+    thresholds: tuple[float, ...] | None = None
     shield: bool
     provenance: dict[str, Any]
     # The first logits for two made-up images, which every way of opening the folder must reproduce.

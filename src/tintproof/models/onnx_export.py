@@ -16,7 +16,9 @@ from tintproof.models.copying import make_pruning_permanent
 from tintproof.models.loading import Model, load_model
 from tintproof.models.manifest import ONNX
 from tintproof.models.onnx_models import FORMAT_VERSION, METADATA_KEY, OnnxNetwork, is_our_export, without_source_paths
+from tintproof.models.task_choice import stored_task
 from tintproof.runtime.files import PathLike, atomic_file, require_apart, require_replaceable
+from tintproof.tasks import DETECTION
 
 _TOLERANCE = 1e-3
 _OLDEST_OPSET = 18  # That torch exports.
@@ -38,6 +40,8 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
     make_pruning_permanent(classifier.network)
     if isinstance(classifier.network, CallableNetwork):
         raise InputError(f"{classifier.name} is a Python function, which ONNX cannot hold. Export the model inside it.")
+    if classifier.task is DETECTION:
+        raise InputError(f"{classifier.name} is a detector, which cannot be exported yet. Serve it with load_model.")
     classifier.count_outputs()
 
     network, outputs, output_name = classifier.network, classifier.outputs, classifier.output_name
@@ -53,7 +57,7 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
         "classes": classifier.classes,
         "outputs": outputs,
     }
-    usage["output_name"] = output_name
+    usage |= {"output_name": output_name, **stored_task(classifier)}
     usage["preprocessing"] = classifier.preprocessing.model_dump(mode="json") | plain
     others = {entry.key: entry.value for entry in proto.metadata_props}
     del proto.metadata_props[:]
@@ -63,9 +67,9 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
     with atomic_file(path) as draft:
         draft.write_bytes(written := without_source_paths(proto.SerializeToString()))
         resize = classifier.preprocessing.model_validate(usage["preprocessing"])
-        _require_agreement(
-            classifier, Classifier(OnnxNetwork(written, path), resize, outputs=outputs, output_name=output_name)
-        )
+        exported = Classifier(OnnxNetwork(written, path), resize, outputs=outputs, output_name=output_name)
+        exported.task = classifier.task
+        _require_agreement(classifier, exported)
     return path
 
 

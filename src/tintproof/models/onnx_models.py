@@ -8,11 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tintproof.errors import InputError, reason, require_extra, some
 from tintproof.models.found import Found
 from tintproof.models.manifest import PROCESSOR_CONFIG
+from tintproof.models.task_choice import task_named
 from tintproof.models.transformers_models import describe_export
 from tintproof.runtime.versions import require_known_format
 
@@ -56,6 +58,7 @@ class OnnxNetwork(nn.Module):
         self.batch_size, self.channels_last = sides[0], sides[1] != 3
         # Dynamic quantization takes its range from the whole batch, so an answer would depend on the other images.
         self._one_at_a_time = b"DynamicQuantize" in model
+        self._detects = any("box" in each.name and each.name != "pred_boxes" for each in self.session.get_outputs())
         self.size = sides[1:3] if self.channels_last else sides[2:]
 
     def as_input(self, images: Tensor) -> Tensor:
@@ -64,20 +67,36 @@ class OnnxNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         inputs = self.as_input(images.detach()).cpu().numpy()
+        if self._detects:
+            return [self._detections(image) for image in inputs]
         step, parts = self.batch_size or (1 if self._one_at_a_time else len(inputs)), []
         for start in range(0, len(inputs), step):
             # A fixed batch is filled up with repeats, whose answers are dropped below.
             part = np.resize(inputs[start : start + step], (step, *inputs.shape[1:]))
-            try:
-                parts.append(self.session.run(None, {self.input_name: part}))
-            except Exception as error:  # ONNX Runtime's errors share no base class.
-                raise RuntimeError(" ".join(str(error).split())) from error
+            parts.append(self._run(part))
         named = zip(self.session.get_outputs(), zip(*parts, strict=True), strict=True)
         return {
             output.name: torch.from_numpy(np.concatenate(values)[: len(images)]).float().to(images)
             for output, values in named
             if output.type in _INPUT_TYPES and values[0].ndim
         }
+
+    def _detections(self, image: NDArray[Any]) -> dict[str, Tensor]:
+        """One image at a time, since many exports have no batch axis for their boxes."""
+        values = self._run(np.resize(image, (self.batch_size or 1, *image.shape)))
+        named = dict(zip((output.name for output in self.session.get_outputs()), values, strict=True))
+        has_batch_axis = any("box" in name and each.ndim == 3 for name, each in named.items())
+        return {
+            name: torch.from_numpy(each[0] if has_batch_axis else each).float()
+            for name, each in named.items()
+            if each.ndim > has_batch_axis
+        }
+
+    def _run(self, inputs: NDArray[Any]) -> list[NDArray[Any]]:
+        try:
+            return list(self.session.run(None, {self.input_name: inputs}))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise RuntimeError(" ".join(str(error).split())) from error
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A session cannot be copied, and has no state to protect."""
@@ -150,4 +169,5 @@ def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Found:
         output_name=stored.get("output_name"),
         origin="the exported file",
         is_hardened=stored.get("hardened", False),
+        task=task_named(stored["task"], stored.get("thresholds")) if stored.get("task") else None,
     )

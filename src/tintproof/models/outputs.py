@@ -1,4 +1,4 @@
-"""From whatever a network returns to one logit for each class."""
+"""From whatever a network returns to one logit for each class, or to an embedding."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tintproof.errors import InputError, some
+from tintproof.tasks import CLASSIFICATION, MultiLabel, Task
 
 Outputs = Literal["logits", "probabilities"]
 
 _SCORE_KEYS = ("logits", "out", "output", "scores", "probs", "probabilities")
-_SMALLEST_PROBABILITY = 1e-30
+_SMALLEST_PROBABILITY, _CLOSEST_TO_CERTAIN = 1e-30, 1e-7
 
 
 def scores_in(result: Any, name: str | None = None) -> Tensor:
@@ -29,6 +30,16 @@ def scores_in(result: Any, name: str | None = None) -> Tensor:
     return result[:, None] if result.ndim == 1 else result
 
 
+def embeddings_in(result: Any, name: str | None = None) -> Tensor:
+    """The pooled output or, where a transformer has none, its class token."""
+    if isinstance(result, Mapping) and name is None:
+        if result.get("pooler_output") is not None:
+            return scores_in(result["pooler_output"])
+        if (hidden := result.get("last_hidden_state")) is not None:
+            return scores_in(hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3)))
+    return scores_in(result, name)
+
+
 def _score_key(keys: list[Any], name: str | None) -> Any:
     if name is None:
         found = ["logits"] if "logits" in keys else [key for key in keys if key in _SCORE_KEYS] or keys
@@ -39,16 +50,20 @@ def _score_key(keys: list[Any], name: str | None) -> Any:
     return found[0]
 
 
-def as_logits(scores: Tensor, outputs: Outputs) -> Tensor:
-    """A single score is the second class's, against the first."""
+def as_logits(scores: Tensor, outputs: Outputs, task: Task) -> Tensor:
+    """In classification, a single score is the second class's, against the first."""
+    if task is not CLASSIFICATION:
+        return (
+            scores.logit(_CLOSEST_TO_CERTAIN) if outputs == "probabilities" and isinstance(task, MultiLabel) else scores
+        )
     if outputs == "probabilities":
         both = torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores
         return both.clamp(min=_SMALLEST_PROBABILITY).log()
     return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
 
 
-def kind_of(scores: Tensor) -> Outputs:
+def kind_of(scores: Tensor, task: Task) -> Outputs:
     """Tell from the scores of varied images, some far brighter than white, which push a logit out of 0..1."""
     bounded = bool(((scores >= 0) & (scores <= 1)).all())
     complete = scores.shape[1] == 1 or torch.allclose(scores.sum(1), scores.new_ones(()), atol=0.01)
-    return "probabilities" if bounded and complete else "logits"
+    return "probabilities" if bounded and (complete or isinstance(task, MultiLabel)) else "logits"

@@ -9,11 +9,13 @@ from PIL import Image
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from timm.data import create_transform
 from torch import Tensor
+from torch.nn import functional as F
 
 from tintproof.errors import InputError, reason, typed
 from tintproof.models.processors import geometry_of, processor_geometry
 
 MAX_SIDE = 4096
+_SIDE_OF_A_SQUARE = 320
 
 
 def _repeated(count: int) -> BeforeValidator:
@@ -46,6 +48,9 @@ def read_size(given: object, option: str = "--size") -> tuple[int, int]:
 class Preprocessing(BaseModel):
     """Resize and crop to `size` (height, width). Then, after any attack: `(input_range * rgb - mean) / std`.
 
+    Two values of `crop_mode` crop nothing, and keep an image's shape. `fit` scales it until its short side or its long
+    one reaches those of `size`. `letterbox` scales it to lie within `size`, and pads it after any attack.
+
     With `channels="bgr"` the swap comes first, so `mean` and `std` are in the model's own order.
     """
 
@@ -55,7 +60,7 @@ class Preprocessing(BaseModel):
     mean: Annotated[tuple[float, float, float], _repeated(3)]
     std: Annotated[tuple[_Deviation, _Deviation, _Deviation], _repeated(3)]
     crop_fraction: float = Field(1.0, gt=0.1, le=2)
-    crop_mode: Literal["center", "squash", "border"] = "center"
+    crop_mode: Literal["center", "squash", "border", "fit", "letterbox"] = "center"
     interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = "bilinear"
     input_range: Annotated[Literal[1, 255], BeforeValidator(int)] = 1
     channels: Literal["rgb", "bgr"] = "rgb"
@@ -92,10 +97,30 @@ class Preprocessing(BaseModel):
         except ValidationError as error:
             raise InputError(f"The preprocessing is not valid: {reason(error)}.") from error
 
+    @property
+    def keeps_shape(self) -> bool:
+        return self.crop_mode in ("fit", "letterbox")
+
+    def of_one_size(self) -> "Preprocessing":
+        """For work that needs whole batches: where shapes vary, a small square from the middle."""
+        if not self.keeps_shape:
+            return self
+        side = min(*self.size, _SIDE_OF_A_SQUARE)
+        return self.model_copy(
+            update={"size": (side, side), "crop_mode": "center", "crop_fraction": 1, "processor": None}
+        )
+
+    def padded(self, inputs: Tensor) -> Tensor:
+        if self.crop_mode != "letterbox":
+            return inputs
+        return F.pad(inputs, (0, self.size[1] - inputs.shape[3], 0, self.size[0] - inputs.shape[2]))
+
     def geometry(self) -> Callable[[Image.Image], Tensor]:
         """The resize and crop, from an RGB picture to uint8 `(3, H, W)`."""
         if self.processor:
-            return processor_geometry(self.processor)
+            return processor_geometry(self.processor, self.keeps_shape)
+        if self.keeps_shape:
+            return self._scaled
         transform: Callable[[Image.Image], Tensor] = create_transform(
             (3, *self.size),
             interpolation=self.interpolation,
@@ -114,9 +139,23 @@ class Preprocessing(BaseModel):
 
         return prepare
 
+    def _scaled(self, picture: Image.Image) -> Tensor:
+        sides = picture.size[::-1]
+        pairs = (
+            zip(sorted(self.size), sorted(sides), strict=True)
+            if self.crop_mode == "fit"
+            else zip(self.size, sides, strict=True)
+        )
+        scale = min(most / side for most, side in pairs)
+        size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
+        return torch.from_numpy(np.array(picture.resize(size, Image.Resampling[self.interpolation.upper()]))).permute(
+            2, 0, 1
+        )
+
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
-        resize = f"{self.interpolation}, {self.crop_mode} crop of {self.crop_fraction * 100:.4g}%"
+        crop = "" if self.keeps_shape else f" crop of {self.crop_fraction * 100:.4g}%"
+        resize = f"{self.interpolation}, {self.crop_mode}{crop}"
         return (
             f"{self.size[0]}x{self.size[1]} ({self.processor['image_processor_type'] if self.processor else resize}), "
             f"{self.channels.upper()} in 0..{self.input_range}, mean ({mean}), std ({std})"

@@ -34,6 +34,8 @@ def geometry_of(config: Mapping[str, Any]) -> dict[str, Any]:
     side = size.get("shortest_edge") or size.get("height")
     fraction = crop["height"] / side if crop and side else config.get("crop_pct") or 1.0
     squashes = "height" in size
+    if size.get("longest_edge"):
+        return {"crop_mode": "fit"}
     if "ConvNext" in config["image_processor_type"] and (side or 0) >= _CONVNEXT_SQUASHES_FROM:
         fraction, squashes = 1.0, True
     return {
@@ -53,7 +55,7 @@ def build_processor(config: Mapping[str, Any]) -> Any:
     return kind.from_dict(dict(config))
 
 
-def processor_geometry(config: Mapping[str, Any]) -> Callable[[Image.Image], Tensor]:
+def processor_geometry(config: Mapping[str, Any], may_vary: bool) -> Callable[[Image.Image], Tensor]:
     """Run the whole processor and undo its normalization, so the pixels are exactly the ones it would make."""
     processor = build_processor(config)
     carried = carried_by_processor(processor)
@@ -61,7 +63,7 @@ def processor_geometry(config: Mapping[str, Any]) -> Callable[[Image.Image], Ten
 
     def prepare(picture: Image.Image) -> Tensor:
         pixels = ((_run(processor, picture) * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
-        if pixels.shape[1:] != carried["size"]:
+        if pixels.shape[1:] != carried["size"] and not may_vary:
             raise InputError("This model's processor gives images of varying size. Fix one with --size.")
         return pixels.flip(0) if carried["channels"] == "bgr" else pixels
 

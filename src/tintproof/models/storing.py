@@ -16,6 +16,7 @@ from tintproof.models.copying import copied, make_pruning_permanent
 from tintproof.models.folder import as_stored, rebuilt_network
 from tintproof.models.manifest import FORMAT_VERSION, MANIFEST, TRAINING_IMAGES, WEIGHTS, Base, Manifest
 from tintproof.models.onnx_models import OnnxNetwork, without_source_paths
+from tintproof.models.task_choice import stored_task
 from tintproof.models.timm_models import write_timm_config
 from tintproof.models.torchvision_models import rebuilding_options
 from tintproof.models.transformers_models import is_transformers_model, write_transformers, write_transformers_config
@@ -44,6 +45,7 @@ def write_model(model: Classifier, folder: Path, provenance: dict[str, Any]) -> 
             classes=model.classes,
             outputs=model.outputs,
             output_name=model.output_name,
+            **stored_task(model),
             shield=model.shield is not None,
             provenance=json.loads(json.dumps(provenance, default=repr)),
         )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 from timm.models._hub import save_config_for_hf
@@ -15,12 +15,14 @@ from tintproof.models.architectures import CIFAR_ARCHITECTURES, build_for_weight
 from tintproof.models.checkpoints import Checkpoint, read_checkpoint
 from tintproof.models.classes import CIFAR10, imagenet_classes
 from tintproof.models.classifier import Classifier
+from tintproof.models.copying import copied
 from tintproof.models.found import Found
 from tintproof.models.front_end import build_front_end
 from tintproof.models.preprocessing import read_size
 from tintproof.models.weights import load_weights
 from tintproof.runtime.hub import downloading
 from tintproof.runtime.reading import read_json
+from tintproof.tasks import EMBEDDING
 
 _SETTINGS = {
     "input_size": "size",
@@ -39,7 +41,17 @@ def describe_timm(network: nn.Module, config: Mapping[str, Any] | None = None) -
     if "size" in carried:
         carried["size"] = carried["size"][-2:]
     origin = f"timm's settings for {tag}" if (tag := config.get("tag")) else "the model"
+    if getattr(network, "num_classes", None) == 0:
+        return Found(network, carried, None, "logits", origin=origin, task=EMBEDDING, task_source="its lack of a head")
     return Found(network, carried, _classes(config), "logits", origin=origin)
+
+
+def without_head(network: Any) -> nn.Module:
+    """A timm classifier's pooled features. Any other network's outputs are taken as they are."""
+    if timm_config(network) and hasattr(network, "reset_classifier"):
+        network = copied(network)
+        network.reset_classifier(0)
+    return cast(nn.Module, network)
 
 
 def download_timm(name: str) -> Found:

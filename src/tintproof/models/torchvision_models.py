@@ -1,17 +1,21 @@
-"""torchvision's classifiers, named as `torchvision:resnet50` or `torchvision:resnet50.IMAGENET1K_V1`."""
+"""torchvision's classifiers and detectors, named as `torchvision:resnet50` or `torchvision:resnet50.IMAGENET1K_V1`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from timm.data import IMAGENET_DEFAULT_MEAN
 from torch import nn
 from torchvision import models
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from tintproof.errors import InputError, reason, some
 from tintproof.models.checkpoints import Checkpoint
 from tintproof.models.classes import imagenet_classes
 from tintproof.models.classifier import Classifier
 from tintproof.models.found import Found
+from tintproof.models.task_choice import not_yet
 from tintproof.models.weights import load_weights
+from tintproof.tasks import DETECTION
 
 PREFIX = "torchvision:"
 
@@ -23,14 +27,19 @@ _AUXILIARY_HEADS = {"aux1", "aux2", "AuxLogits"}  # They help in training, and p
 
 def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
     name, _, tag = spec.removeprefix(PREFIX).partition(".")
-    if name not in (names := models.list_models(models)):
-        raise InputError(f"torchvision has no classifier '{name}'. It has {some(names, 8)}.")
+    if name in models.list_models(models.segmentation):
+        raise not_yet(spec, "segmentation")
+    detectors = models.list_models(models.detection)
+    if name not in (names := [*models.list_models(models), *detectors]):
+        raise InputError(f"torchvision has no classifier or detector '{name}'. It has {some(names, 8)}.")
     tags = models.get_model_weights(name).__members__
     if (tag := tag.upper()) and tag not in tags:
         raise InputError(f"torchvision has no weights {name}.{tag}. It has {some(tags)}.")
     published = tags[tag or "DEFAULT"]
     origin = f"torchvision's {published.name}"
 
+    if checkpoint is not None and name in detectors:
+        return _detector_with_weights(name, checkpoint, published.meta["categories"])
     if checkpoint is not None:
         network = _with_weights(name, checkpoint)
         if name in _INCEPTIONS:
@@ -43,8 +52,36 @@ def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
         raise InputError(
             f"The weights of {spec} could not be downloaded ({reason(error)}). Check the network, or give --weights."
         ) from error
+    if name in detectors:
+        return describe_detector(network, published.meta["categories"])
     network.torchvision_name = name
     return Found(network, _preprocessing(published), imagenet_classes(), "logits", origin=origin)
+
+
+def is_detector(network: nn.Module) -> bool:
+    return isinstance(getattr(network, "transform", None), GeneralizedRCNNTransform)
+
+
+def describe_detector(network: Any, classes: Sequence[str] | None = None) -> Found:
+    """It normalizes for itself, and its own resize finds nothing left to do."""
+    transform = network.transform
+    geometry = {"size": (transform.min_size[-1], transform.max_size), "crop_mode": "fit"}
+    if transform.fixed_size:
+        geometry = {"size": transform.fixed_size[::-1], "crop_mode": "squash"}
+    return Found(
+        network, geometry | {"mean": 0, "std": 1}, classes, "logits", task=DETECTION, task_source="its architecture"
+    )
+
+
+def _detector_with_weights(name: str, checkpoint: Checkpoint, published: Sequence[str]) -> Found:
+    """Its heads grow in proportion to the number of classes."""
+    network = models.get_model(name, weights=None, weights_backbone=None, num_classes=len(published))
+    sizes = ((len(each), len(checkpoint.weights.get(key, each))) for key, each in network.named_parameters())
+    count = next((len(published) * theirs // ours for ours, theirs in sizes if ours != theirs), len(published))
+    if count != len(published):
+        network = models.get_model(name, weights=None, weights_backbone=None, num_classes=count)
+    load_weights(network, checkpoint.weights, checkpoint.path)
+    return describe_detector(network, published if count == len(published) else None)
 
 
 def build_torchvision(name: str, options: dict[str, Any]) -> nn.Module:

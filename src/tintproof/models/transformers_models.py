@@ -1,11 +1,11 @@
-"""Hugging Face transformers classifiers, with their own processors and label names."""
+"""Hugging Face transformers models, with their own processors and label names."""
 
 import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
@@ -15,8 +15,10 @@ from tintproof.errors import InputError, reason, require_extra, some
 from tintproof.models.found import Found
 from tintproof.models.manifest import CONFIG, PROCESSOR_CONFIG
 from tintproof.models.processors import build_processor, carried_by_processor
+from tintproof.models.task_choice import not_yet
 from tintproof.models.weights import SHIELD_PREFIX
 from tintproof.runtime.reading import read_json
+from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, Task
 
 # Left to themselves, transformers fetches compiled kernels from the hub, and a config may name more.
 _NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
@@ -29,7 +31,8 @@ def is_transformers_model(network: nn.Module) -> bool:
 def read_transformers(source: str | Path) -> Found:
     """From a hub id or a folder."""
     with _library(source) as transformers:
-        network, loading = transformers.AutoModelForImageClassification.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        network, loading = _auto_class(transformers, config, source).from_pretrained(
             source,
             trust_remote_code=False,
             use_kernels=False,
@@ -40,8 +43,11 @@ def read_transformers(source: str | Path) -> Found:
         )
         if any(key.startswith(SHIELD_PREFIX) for key in loading["unexpected_keys"]):
             raise InputError(f"{source} holds a shielded model, but not its tintproof.json. Copy the whole folder.")
-        if missing := sorted(loading["missing_keys"]):
-            raise InputError(f"{source} is not a trained classifier: it lacks {some(missing, 2)}. Give one that is.")
+        missing = sorted(loading["missing_keys"])
+        if missing and all(key.startswith("pooler.") for key in missing):  # It was never trained, as in DINO.
+            network.pooler, network.config.without_pooler = None, True
+        elif missing:
+            raise InputError(f"{source} is not a trained model: it lacks {some(missing, 2)}. Give one that is.")
         if Path(source).is_dir() and not (Path(source) / PROCESSOR_CONFIG).exists():
             return describe_transformers(network)
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
@@ -52,14 +58,46 @@ def build_transformers(config: dict[str, Any]) -> nn.Module:
     """A network with fresh weights, from the contents of a config.json."""
     with _library(config.get("model_type")) as transformers:
         settings = transformers.AutoConfig.for_model(**config | _NO_KERNELS)
-        network: nn.Module = transformers.AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
-    return network
+        network = _auto_class(transformers, settings, settings.model_type).from_config(
+            settings, trust_remote_code=False
+        )
+    if config.get("without_pooler"):
+        network.pooler = None
+    return cast(nn.Module, network)
 
 
 def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = None) -> Found:
-    return Found(
-        network, preprocessing or {}, _classes(network.config.id2label), "logits", origin="its image processor"
-    )
+    task, preprocessing = _task_of(type(network).__name__, network.config, type(network).__name__), preprocessing or {}
+    size = preprocessing.get("processor", {}).get("size") or {}
+    if task is DETECTION and size.get("longest_edge"):
+        preprocessing |= {"crop_mode": "fit", "size": (size["shortest_edge"], size["longest_edge"])}
+    classes = None if task is EMBEDDING else _classes(network.config.id2label, task)
+    return Found(network, preprocessing, classes, "logits", origin="its image processor", task=task)
+
+
+def _task_of(architecture: str, config: Any, source: object) -> Task | None:
+    """None for a head that does not say whether it has one label or several."""
+    if "Segmentation" in architecture or architecture.startswith("Sam"):
+        raise not_yet(source, "segmentation")
+    if "ImageClassification" not in architecture and hasattr(config, "text_config"):
+        raise not_yet(source, "text-prompted")
+    if "ObjectDetection" in architecture:
+        return DETECTION
+    if "ImageClassification" not in architecture and not _classes(config.id2label):
+        return EMBEDDING
+    if architecture.endswith("Model") and architecture.removesuffix("Model").lower() == config.model_type.replace(
+        "_", ""
+    ):
+        return EMBEDDING
+    stated = {"multi_label_classification": MULTI_LABEL, "single_label_classification": CLASSIFICATION}
+    return stated.get(config.problem_type)
+
+
+def _auto_class(transformers: Any, config: Any, source: object) -> Any:
+    task = _task_of((config.architectures or ["ImageClassification"])[0], config, source)
+    if task is DETECTION:
+        return transformers.AutoModelForObjectDetection
+    return transformers.AutoModel if task is EMBEDDING else transformers.AutoModelForImageClassification
 
 
 def describe_export(network: nn.Module, folder: Path) -> Found:
@@ -70,15 +108,18 @@ def describe_export(network: nn.Module, folder: Path) -> Found:
     return Found(network, carried_by_processor(processor), _classes(labels), origin=PROCESSOR_CONFIG)
 
 
-def _classes(labels: Mapping[Any, str]) -> list[str] | None:
+def _classes(labels: Mapping[Any, str], task: Task | None = None) -> list[str] | None:
     names = [labels[output] for output in sorted(labels, key=int)]
     unnamed = names == [f"LABEL_{output}" for output in range(len(names))]
+    if task is DETECTION:  # Their number tells how to read its logits.
+        return names
     return None if unnamed or len(names) < 2 else names
 
 
 def write_transformers_config(network: Any, path: Path) -> None:
     settings = json.loads(network.config.to_json_string())
     settings.pop("_name_or_path", None)
+    settings["architectures"] = [type(network).__name__]
     path.write_text(json.dumps(settings, indent=2), "utf-8")
 
 
@@ -108,7 +149,7 @@ def _library(source: object) -> Iterator[Any]:
             f"The weights of {source} cannot be read or written ({reason(error)}). Check the disk."
         ) from error
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"transformers cannot use {source} as an image classifier ({reason(error)}).") from error
+        raise InputError(f"transformers cannot use {source} as a vision model ({reason(error)}).") from error
     finally:
         logs.set_verbosity(verbosity)
         if bars:

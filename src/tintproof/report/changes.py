@@ -38,7 +38,8 @@ class Comparison(Record):
     before: Provenance = Field(repr=False)
     after: Provenance = Field(repr=False)
     images: int
-    measure: Literal["accuracy", "flip_rate"]
+    measure: Literal["accuracy", "score", "flip_rate"]
+    score_name: str = "accuracy"
     clean: Change | None
     clean_per_class: dict[str, Change] = Field(repr=False)
     # How often the two models disagree on clean images. None if their classes differ.
@@ -54,7 +55,7 @@ class Comparison(Record):
         low, high = change.joint_ci95
         if low <= 0 <= high:
             return "unclear"
-        return "good" if (low > 0) == (self.measure == "accuracy") else "bad"
+        return "good" if (low > 0) == (self.measure != "flip_rate") else "bad"
 
     def conditions_of(self, key: str) -> dict[str, Change]:
         levels = {f"{key} at {label}": change for label, change in self.levels.get(key, {}).items()}
@@ -104,17 +105,20 @@ def _details(comparison: Comparison) -> list[str]:
 
     conditions = [each for key in comparison.attacks for each in comparison.conditions_of(key).items()]
     name, largest = max(conditions, key=lambda item: abs(item[1].change))
-    details = [sentence(f"Under {name}, {'accuracy' if comparison.clean else 'the flip rate'}", largest)]
+    details = [sentence(f"Under {name}, {comparison.score_name if comparison.clean else 'the flip rate'}", largest)]
     if comparison.clean:
-        details.append(sentence("Clean accuracy", comparison.clean))
+        details.append(sentence(f"Clean {comparison.score_name}", comparison.clean))
     elif comparison.clean_answers_changed is not None and comparison.clean_answers_changed_ci95:
         details.append(
             f"The models disagree on {percent(comparison.clean_answers_changed)} of the clean images "
-            f"(95% interval {span(comparison.clean_answers_changed_ci95)}). Without labels, accuracy is unknown."
+            f"(95% interval {span(comparison.clean_answers_changed_ci95)}). "
+            f"Without labels, {comparison.score_name} is unknown."
         )
     losers = [name for name, change in comparison.costliest_classes.items() if change.joint_ci95[1] < 0]
     if losers:
-        details.append(f"Classes that lost clean accuracy: {', '.join(losers[:5])}. Color may be their label.")
+        details.append(
+            f"Classes that lost clean {comparison.score_name}: {', '.join(losers[:5])}. Color may be their label."
+        )
     if comparison.unpaired:
         details.append(f"In one run only, so not compared: {', '.join(comparison.unpaired)}.")
     return details

@@ -52,10 +52,10 @@ class Curve(NamedTuple):
 
 
 def level_of(scores: Scores) -> tuple[float, Interval]:
-    """What charts plot: the accuracy or, without labels, the flip rate."""
-    if scores.accuracy is None or scores.ci95 is None:
+    """What charts plot: the score or, without labels, the flip rate."""
+    if scores.score is None or scores.ci95 is None:
         return scores.flip_rate, scores.flip_rate_ci95
-    return scores.accuracy, scores.ci95
+    return scores.score, scores.ci95
 
 
 def sweep_curve(key: str, result: AttackResult, sweep: SweepResult, field: PhysicalShift | None) -> Curve:
@@ -134,4 +134,4 @@ def _spread(values: Sequence[float]) -> list[float]:
 
 def _clean_level(result: AttackResult) -> float:
     """On the attack's own sample."""
-    return 0.0 if result.accuracy is None else result.accuracy + result.harm[0]
+    return 0.0 if result.score is None else result.score + result.harm[0]

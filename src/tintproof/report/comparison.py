@@ -1,5 +1,6 @@
 """Paired differences between two runs, on the images and draws that they share."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from tintproof.errors import InputError
 from tintproof.report.changes import Change, Comparison
+from tintproof.report.outcomes import Outcomes
 from tintproof.report.publishing import hashed_id
 from tintproof.report.record import AttackResult, Report
-from tintproof.report.rows import Outcomes, RowReader
+from tintproof.report.rows import RowReader
 from tintproof.report.run_folder import load_report, open_rows
-from tintproof.report.statistics import Estimate, Hits, Indices, difference, rate
+from tintproof.report.statistics import Estimate, Indices, rate
+from tintproof.report.task_scores import Score, Share
 from tintproof.runtime.files import PathLike
 
 
@@ -69,14 +72,16 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
     assert clean is not None
     titles, labeled = first.report.provenance.model.classes, first.report.labeled
     changed = None
-    if titles == second.report.provenance.model.classes:
-        changed = rate(clean[0].clean != clean[1].clean, clean[0].design)
+    # Without labels, an embedding's answers are images, which two runs number differently.
+    if titles and titles == second.report.provenance.model.classes:
+        changed = rate(~clean[0].task.keeps(clean[1].clean, clean[0].clean), clean[0].design)
     per_class = changes_by_class(*clean) if labeled else {}
     return Comparison(
         before=first.report.provenance,
         after=second.report.provenance,
         images=clean[0].image_count,
-        measure="accuracy" if labeled else "flip_rate",
+        measure="flip_rate" if not labeled else "score" if clean[0].task.answer_shape else "accuracy",
+        score_name=first.report.score_name,
         clean=change_between(*clean) if labeled else None,
         clean_per_class={titles[label]: change for label, change in per_class.items()},
         clean_answers_changed=changed and changed.value,
@@ -90,7 +95,7 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
 
 def change_between(old: Outcomes, new: Outcomes, among: int = 1) -> Change:
     """For rows that are paired already. `among` is how many such changes are looked at together."""
-    was, now = rate(_hits(old), old.design), rate(_hits(new), old.design)
+    was, now = _measured(old).estimate(old.design), _measured(new).estimate(old.design)
     change = _difference(old, new)
     return Change(
         images=old.image_count,
@@ -105,16 +110,26 @@ def change_between(old: Outcomes, new: Outcomes, among: int = 1) -> Change:
 
 
 def changes_by_class(old: Outcomes, new: Outcomes) -> dict[int, Change]:
-    parts = list(zip(old.split_by(old.classes), new.split_by(old.classes), strict=True))
-    return {label: change_between(before, after, among=len(parts)) for (label, before), (_, after) in parts}
+    parts = list(_paired_classes(old, new))
+    return {label: change_between(before, after, among=len(parts)) for label, before, after in parts}
 
 
-def _hits(outcomes: Outcomes) -> Hits:
-    return outcomes.flipped if outcomes.labels is None else outcomes.right
+def _paired_classes(old: Outcomes, new: Outcomes) -> Iterator[tuple[int, Outcomes, Outcomes]]:
+    """Two models may number their classes differently, so a class is known by the images that have it."""
+    theirs = defaultdict(list)
+    for _, part in new.by_class():
+        theirs[part.images.tobytes()].append(part)
+    for label, part in old.by_class():
+        if same := theirs[part.images.tobytes()]:
+            yield label, part, same.pop(0)
+
+
+def _measured(outcomes: Outcomes) -> Score:
+    return Share(outcomes.flipped) if outcomes.labels is None else outcomes.score
 
 
 def _difference(old: Outcomes, new: Outcomes) -> Estimate:
-    return difference(_hits(new), _hits(old), old.design)
+    return _measured(new).minus(_measured(old), old.design)
 
 
 def _paired(old: Outcomes, new: Outcomes) -> tuple[Outcomes, Outcomes] | None:
@@ -122,7 +137,10 @@ def _paired(old: Outcomes, new: Outcomes) -> tuple[Outcomes, Outcomes] | None:
     old_keys, new_keys = ((each.trials << 32) + each.images for each in (old, new))
     _, in_old, in_new = np.intersect1d(old_keys, new_keys, assume_unique=True, return_indices=True)
     tail = min(old.tail, new.tail)
-    return (replace(old.take(in_old), tail=tail), replace(new.take(in_new), tail=tail)) if len(in_old) else None
+    if not len(in_old):
+        return None
+    # The same units, so that a bootstrap draws the same samples of both.
+    return replace(old.take(in_old), tail=tail), replace(new.take(in_new), tail=tail, units=old.units[in_old])
 
 
 def _worst_against_worst(levels: dict[str, tuple[Outcomes, Outcomes]], changes: dict[str, Change]) -> Change:
@@ -152,6 +170,10 @@ def _worst_against_worst(levels: dict[str, tuple[Outcomes, Outcomes]], changes: 
 def _joined_runs(before: PathLike, after: PathLike) -> tuple[_Run, _Run]:
     reports = load_report(before), load_report(after)
     old, new = (report.provenance for report in reports)
+    if reports[0].task != reports[1].task:
+        raise InputError(
+            f"{before} is of {reports[0].task}, and {after} of {reports[1].task}. Compare runs of one task."
+        )
     for name in ("seed", "trials", "restrict_classes"):
         if (one := getattr(old.settings, name)) != (other := getattr(new.settings, name)):
             option = f"--{name.replace('_', '-')}"

@@ -13,7 +13,7 @@ def led_by_the_field(report: Figures, camera: Verdict) -> Verdict:
     """The outcome is the worse of the two. The camera has none if it was not tested."""
     result, info, commands = report.attacks["field"], report.field, NextCommands(report.provenance.invocation)
     tone, has_camera = tone_of_attack(result), any(each.scope == "camera" for each in report.attacks.values())
-    headline, details = _headline(result, info), list(_details(report, info) if info else ())
+    headline, details = _headline(result, info, report.score_name), list(_details(report, info) if info else ())
     if has_camera:
         details.append(f"Under other light and cameras: {camera.headline}")
     if camera.outcome == "breaks" and tone != "bad":
@@ -34,9 +34,9 @@ def led_by_the_field(report: Figures, camera: Verdict) -> Verdict:
     return verdict.model_copy(update={"outcome": "undecided", "advice": advice, "command": None})
 
 
-def _headline(result: AttackResult, info: FieldInfo | None) -> str:
+def _headline(result: AttackResult, info: FieldInfo | None, score_name: str) -> str:
     if info is None:
-        return f"Under the field's shift, {_prediction(result)}."
+        return f"Under the field's shift, {_prediction(result, score_name)}."
     photos = count(info.photos, "field photo")
     if info.other_differences:
         return f"These {photos} differ in more than color, so what they cost is unknown."
@@ -44,14 +44,14 @@ def _headline(result: AttackResult, info: FieldInfo | None) -> str:
         most = points(result.harm[1][1])
         cost = f"change {most}% of the answers" if result.drop is None else f"cost {most} points"
         return f"No shift found in the {photos}. One too small to see could {cost} at most."
-    return f"The {photos} are {wording.field_shift(info.shift)}. There, {_prediction(result)}."
+    return f"The {photos} are {wording.field_shift(info.shift)}. There, {_prediction(result, score_name)}."
 
 
-def _prediction(result: AttackResult) -> str:
-    if result.accuracy is None or result.ci95 is None:
+def _prediction(result: AttackResult, score_name: str) -> str:
+    if result.score is None or result.ci95 is None:
         return f"expect {percent(result.flip_rate)} of the answers to change ({span(result.flip_rate_ci95)})"
-    clean = result.accuracy + result.harm[0]
-    return f"expect an accuracy of {percent(result.accuracy)} ({span(result.ci95)}), against {percent(clean)} here"
+    clean = result.score + result.harm[0]
+    return f"expect {score_name} of {percent(result.score)} ({span(result.ci95)}), against {percent(clean)} here"
 
 
 def _details(report: Figures, info: FieldInfo) -> Iterator[str]:

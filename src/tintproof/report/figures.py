@@ -22,6 +22,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def capitalized(name: str) -> str:
+    """At the start of a title. A name with capitals of its own, such as mAP, stays as it is."""
+    return name.capitalize() if name.islower() else name
+
+
 def duration(seconds: float) -> str:
     unit, length = ("day", 86_400) if seconds > 172_800 else ("hour", 3600) if seconds > 7200 else ("minute", 60)
     return count(math.ceil(seconds / length), unit)

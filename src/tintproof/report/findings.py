@@ -1,18 +1,21 @@
 """Doubts about an audit that its rows show. A wrong label order or preprocessing looks just like a color weakness."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from tintproof.duplicates import among
 from tintproof.report.figures import count, percent, span
+from tintproof.report.outcomes import Outcomes
 from tintproof.report.record import AttackResult, CleanResult, Finding
-from tintproof.report.rows import CLEAN, Outcomes, RowReader
+from tintproof.report.rows import CLEAN, RowReader
 from tintproof.report.spec import ScoringSpec
-from tintproof.task import NO_ANSWER
+from tintproof.tasks import NO_ANSWER
 
 _CHECK_THE_SETUP = "Check the weights, the preprocessing and the order of the class names."
 _EXPECTATION_SLACK = 0.005
+_HOPELESS = 0.001
 # A few chance matches among thousands of images change no figure, and are not worth a word.
 _NOTABLE_SHARE = 0.01
 
@@ -20,7 +23,7 @@ _NOTABLE_SHARE = 0.01
 def findings_in(
     spec: ScoringSpec, rows: RowReader, clean: CleanResult, attacks: Mapping[str, AttackResult], gray_images: int
 ) -> Iterator[Finding]:
-    if unanswered := sum(int((rows.outcomes(key).attacked == NO_ANSWER).sum()) for key in (CLEAN, *attacks)):
+    if unanswered := sum(int(spec.task.unanswered(rows.outcomes(key).attacked).sum()) for key in (CLEAN, *attacks)):
         yield Finding(
             code="nan-outputs",
             serious=True,
@@ -46,14 +49,15 @@ def findings_in(
 
 
 def _about_accuracy(outcomes: Outcomes, clean: CleanResult, expected: float | None) -> Iterator[Finding]:
-    if clean.accuracy is None or clean.ci95 is None:
+    if clean.score is None or clean.ci95 is None:
         return
-    (low, high), measurement = clean.ci95, f"Clean accuracy is {percent(clean.accuracy)} ({span(clean.ci95)})"
-    chance, has_classes = _chance(outcomes), len(clean.per_class) > 1
-    if has_classes and len(np.unique(outcomes.clean)) == 1:
+    (low, high), chance = clean.ci95, _chance(outcomes)
+    measurement = f"Clean {outcomes.task.score_name} is {percent(clean.score)} ({span(clean.ci95)})"
+    has_classes = len(clean.per_class) > 1
+    if has_classes and len(np.unique(outcomes.clean, axis=0)) == 1:
         message = f"The model gives the same answer for every image, though they are of {len(clean.per_class)} classes."
         yield Finding(code="near-chance", serious=True, message=message, remedy=_CHECK_THE_SETUP)
-    elif clean.accuracy == 0 or (has_classes and high < chance + min(chance / 2, (1 - chance) / 5)):
+    elif clean.score < _HOPELESS or (has_classes and high < chance + min(chance / 2, (1 - chance) / 5)):
         message = f"{measurement}, near a guess's."
         yield Finding(code="near-chance", serious=True, message=message, remedy=_CHECK_THE_SETUP)
     if expected is not None and not low - _EXPECTATION_SLACK <= expected <= high + _EXPECTATION_SLACK:
@@ -62,7 +66,9 @@ def _about_accuracy(outcomes: Outcomes, clean: CleanResult, expected: float | No
 
 
 def _chance(outcomes: Outcomes) -> float:
-    """The accuracy of the model's own answers if they were dealt out at random, as in Cohen's kappa."""
+    """The score of the model's own answers if they were dealt out at random, as in Cohen's kappa."""
+    if not outcomes.has_one_class_each:
+        return replace(outcomes, attacked=np.random.default_rng(0).permutation(outcomes.clean)).score.value
     classes, sizes = np.unique(outcomes.classes, return_counts=True)
     answers = np.bincount(outcomes.clean - NO_ANSWER, minlength=classes.max() - NO_ANSWER + 1)
     by_luck = float(sizes @ answers[classes - NO_ANSWER]) / len(outcomes.clean) ** 2
@@ -79,8 +85,8 @@ def _about_the_images(spec: ScoringSpec, rows: RowReader, clean: CleanResult, gr
             message=f"{gray_images:,} of {images} are gray, with no color to shift.",
             remedy="If the model will see color images, audit on those.",
         )
-    if len(clean.per_class) == 1 < clean.images:
-        subject = "are of the class" if clean.accuracy is not None else "get the answer"
+    if len(clean.per_class) == 1 < clean.images and not spec.task.answer_shape:
+        subject = "are of the class" if clean.score is not None else "get the answer"
         yield Finding(
             code="one-class",
             serious=False,

@@ -8,7 +8,7 @@ from tintproof.errors import InputError
 from tintproof.report.changes import Change
 from tintproof.report.comparison import compare
 from tintproof.report.limits import Limit, LimitChoice, Share, read_share
-from tintproof.report.record import INTERVALS, Finding, Interval, Measured, Report, Scores
+from tintproof.report.record import INTERVALS, Accuracy, Finding, Interval, Measured, Report, Scores
 from tintproof.report.run_folder import load_report, require_own_rows
 from tintproof.report.statistics import images_needed
 from tintproof.report.tolerance import class_limit, tone_of_class
@@ -89,7 +89,7 @@ class Limits:
     def by_measure(self) -> dict[str, Limit]:
         return {
             "drop": Limit.read("--max-drop", self.max_drop, ceiling=True),
-            "accuracy": Limit.read("--min-accuracy", self.min_accuracy, ceiling=False),
+            "score": Limit.read("--min-accuracy", self.min_accuracy, ceiling=False),
             "flip_rate": Limit.read("--max-flip-rate", self.max_flip_rate, ceiling=True),
         }
 
@@ -100,7 +100,7 @@ class Limits:
         """`attacks` are all that each can be called. An audit asks before it starts."""
         names = [name for attack in attacks for name in attack]
         for measure, limit in self.by_measure().items():
-            limit.require_known([*names, "clean"] if measure == "accuracy" else names)
+            limit.require_known([*names, "clean"] if measure == "score" else names)
             if limit.shares and not labeled and measure != "flip_rate":
                 raise InputError(f"{limit.option} needs labeled images. Use --max-flip-rate instead.")
 
@@ -109,7 +109,7 @@ class Limits:
         for measure, limit in self.by_measure().items():
             if (share := limit.for_attack(key, result.name, result.scope, result.kind)) is not None:
                 value, interval = getattr(part, measure), getattr(part, INTERVALS[measure])
-                yield Check(key, measure, part.images, value, interval, share, ceiling=measure != "accuracy")
+                yield Check(key, _title(measure, part), part.images, value, interval, share, ceiling=measure != "score")
 
     def on_attack(self, key: str, result: Measured) -> Iterator[Check]:
         """A sweep fails if its worst strength surely does, and passes if every strength surely does."""
@@ -163,10 +163,14 @@ def allowed_regression(baseline: PathLike | None, given: Share | None) -> float:
     return DEFAULT_REGRESSION if given is None else read_share("--max-regression", given, ceiling=True)
 
 
+def _title(measure: str, scores: Accuracy) -> str:
+    return "accuracy" if measure == "score" and scores.accuracy is not None else measure
+
+
 def _on_clean(report: Report, limits: Limits) -> Iterator[Check]:
-    clean, least = report.clean, limits.by_measure()["accuracy"].shares.get("clean")
-    if least is not None and clean.accuracy is not None and clean.ci95:
-        yield Check("clean", "accuracy", clean.images, clean.accuracy, clean.ci95, least, ceiling=False)
+    clean, least = report.clean, limits.by_measure()["score"].shares.get("clean")
+    if least is not None and clean.score is not None and clean.ci95:
+        yield Check("clean", _title("score", clean), clean.images, clean.score, clean.ci95, least, ceiling=False)
 
 
 def _on_weakest_class(key: str, result: Measured, overall: Check) -> Iterator[Check]:

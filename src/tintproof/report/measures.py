@@ -1,17 +1,20 @@
 """From one attack's rows to its rates, each with its interval."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
-from tintproof.report.record import INTERVALS, LevelScores, Measured, Scores, SweepResult, WeakClass
-from tintproof.report.rows import Outcomes, title_of
+from tintproof.report.bootstrap import from_samples, resampling_weights
+from tintproof.report.outcomes import Outcomes
+from tintproof.report.record import INTERVALS, Figure, LevelScores, Measured, Scores, SweepResult, WeakClass
 from tintproof.report.spec import AttackSpec
-from tintproof.report.statistics import TAIL, difference, rate, relative_drop, tail_at_look
+from tintproof.report.statistics import TAIL, rate, tail_at_look
+from tintproof.tasks import CLASSIFICATION
+from tintproof.tasks.base import title_of
 
 _CLASSES_LOOKED_AT = 3
 _Z = float(-ndtri(TAIL))
@@ -47,8 +50,9 @@ def conditions(spec: AttackSpec, outcomes: Outcomes) -> list[Outcomes]:
 def accuracy(outcomes: Outcomes) -> dict[str, Any]:
     if outcomes.labels is None:
         return {"images": outcomes.image_count}
-    estimate = rate(outcomes.right, outcomes.design)
-    return {"images": outcomes.image_count, "accuracy": estimate.value, "ci95": estimate.interval}
+    estimate = outcomes.score.estimate(outcomes.design)
+    share = None if outcomes.task.answer_shape else estimate.value
+    return {"images": outcomes.image_count, "score": estimate.value, "accuracy": share, "ci95": estimate.interval}
 
 
 def scores(outcomes: Outcomes) -> dict[str, Any]:
@@ -56,8 +60,9 @@ def scores(outcomes: Outcomes) -> dict[str, Any]:
     design = outcomes.design
     estimates = {"flip_rate": rate(outcomes.flipped, design)}
     if outcomes.labels is not None:
-        estimates["drop"] = difference(outcomes.right_when_clean, outcomes.right, design)
-        if relative := relative_drop(outcomes.right_when_clean, outcomes.right, design):
+        clean, attacked = outcomes.clean_score, outcomes.score
+        estimates["drop"] = clean.minus(attacked, design)
+        if relative := clean.relative_drop_to(attacked, design):
             estimates["relative_drop"] = relative
     fields = accuracy(outcomes)
     for name, estimate in estimates.items():
@@ -98,23 +103,43 @@ def _at_the_worst(parts: list[Outcomes], levels: list[LevelScores], worst: int) 
             fields[name] = min(low, value), max(high for _, high in intervals(name, levels))
     if fields["ci95"]:
         high = min(high for _, high in intervals("ci95", jointly))
-        fields["ci95"] = min(low for low, _ in intervals("ci95", levels)), max(high, fields["accuracy"])
+        fields["ci95"] = min(low for low, _ in intervals("ci95", levels)), max(high, fields["score"])
     return fields
 
 
 def _weakest_class(spec: AttackSpec, parts: list[Outcomes], titles: Sequence[str]) -> WeakClass | None:
     """The class that is most surely harmed at some strength, with an interval that allows for having picked it."""
-    candidates = []
-    for level, part in enumerate(parts):
-        classes, members, sizes = np.unique(part.classes, return_inverse=True, return_counts=True)
-        lost = np.bincount(members, part.right_when_clean.astype(float) - part.right)
-        sureness = betaincinv(lost.clip(min=1e-9), sizes - lost + 1, TAIL)
-        for at in np.argsort(-sureness, kind="stable")[:_CLASSES_LOOKED_AT]:
-            if lost[at] > 0:
-                candidates.append((-sureness[at], level, int(classes[at]), len(classes)))
+    suspects = [(*each, level) for level, part in enumerate(parts) for each in _suspect_classes(part)]
     weak = []
-    for _, level, label, class_count in sorted(candidates)[:_CLASSES_LOOKED_AT]:
-        rows = parts[level].take(np.flatnonzero(parts[level].classes == label)).among(len(parts) * class_count)
+    for _, label, rows, level in sorted(suspects, key=lambda each: -each[0])[:_CLASSES_LOOKED_AT]:
         strength = spec.strengths[level].label if spec.strengths else None
-        weak.append(WeakClass(name=title_of(label, titles), strength=strength, **scores(rows)))
+        weak.append(WeakClass(name=title_of(label, titles), strength=strength, **scores(rows.among(len(parts)))))
     return max(weak, key=lambda each: each.harm[1][0], default=None)
+
+
+def _suspect_classes(part: Outcomes) -> Iterator[tuple[float, int, Outcomes]]:
+    """Harmed classes, each with how sure that roughly is, and with its rows as one among all classes."""
+    if not part.has_one_class_each:
+        by_class = list(part.by_class())
+        for label, rows in by_class:
+            if (drop := rows.clean_score.minus(rows.score, rows.design)).value > 0:
+                yield drop.low, label, rows.among(len(by_class))
+        return
+    # There may be a thousand classes, so they are ranked all at once.
+    classes, members, sizes = np.unique(part.classes, return_inverse=True, return_counts=True)
+    lost = np.bincount(members, part.right_when_clean.astype(float) - part.right)
+    sureness = betaincinv(lost.clip(min=1e-9), sizes - lost + 1, TAIL)
+    for at in np.argsort(-sureness, kind="stable")[:_CLASSES_LOOKED_AT]:
+        if lost[at] > 0:
+            yield sureness[at], int(classes[at]), part.take(np.flatnonzero(members == at)).among(len(classes))
+
+
+def further_figures(outcomes: Outcomes) -> dict[str, Figure]:
+    if outcomes.task is CLASSIFICATION or outcomes.confidences is None:
+        return {}
+    design = outcomes.design
+    samples = outcomes.task.further_figures(
+        outcomes.attacked, outcomes.clean, outcomes.confidences, outcomes.labels, resampling_weights(design)
+    )
+    estimates = {name: from_samples(each, design.images.count, design.tail) for name, each in samples.items()}
+    return {name: Figure(value=each.value, ci95=each.interval) for name, each in estimates.items()}

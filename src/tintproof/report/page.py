@@ -10,6 +10,7 @@ from tintproof.report.record import AttackResult, ClassScores, Report
 from tintproof.report.tolerance import tone_of
 from tintproof.report.verdict import SCOPE_TITLES, by_scope
 from tintproof.report.wording import field_shift
+from tintproof.tasks import TASKS
 
 _MOST_OPENED = 4
 _MOST_CLASSES = 10
@@ -23,7 +24,12 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(
-    points=figures.points, percent=figures.percent, span=figures.span, counted=figures.count, setting=typed
+    capitalized=figures.capitalized,
+    points=figures.points,
+    percent=figures.percent,
+    span=figures.span,
+    counted=figures.count,
+    setting=typed,
 )
 _templates.globals.update(tone_of=tone_of, level_of=level_of, histogram_lines=histogram_lines, field_shift=field_shift)
 
@@ -42,6 +48,7 @@ def report_page(report: Report) -> str:
     return render(
         "report.html",
         report=report,
+        task=TASKS[report.task],
         verdict=report.verdict,
         groups={SCOPE_TITLES[name]: group for name, group in groups.items()},
         axis=Axis.around(intervals),

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tintproof.errors import InputError
 from tintproof.report.limits import Share, read_share
-from tintproof.report.rows import Outcomes
-from tintproof.report.statistics import Estimate, difference, rate
+from tintproof.report.outcomes import Outcomes
+from tintproof.report.statistics import Estimate, rate
 
 _FIRST_LOOK = 200
 _LOOK_DIGITS = (1, 1.5, 2, 3, 4, 5, 6, 7, 8)
@@ -48,5 +48,5 @@ def _headline(outcomes: Outcomes) -> Iterator[Estimate]:
     design = outcomes.design
     yield rate(outcomes.flipped, design)
     if outcomes.labels is not None:
-        yield rate(outcomes.right, design)
-        yield difference(outcomes.right_when_clean, outcomes.right, design)
+        yield outcomes.score.estimate(design)
+        yield outcomes.clean_score.minus(outcomes.score, design)

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
 
+from tintproof.tasks import TASKS
+
 SCHEMA_VERSION = 1
 
 Interval = tuple[float, float]
@@ -16,7 +18,7 @@ Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
 # Each figure of `Scores`, with the name of its interval.
 INTERVALS = {
-    "accuracy": "ci95",
+    "score": "ci95",
     "drop": "drop_ci95",
     "relative_drop": "relative_drop_ci95",
     "flip_rate": "flip_rate_ci95",
@@ -37,9 +39,23 @@ class Record(BaseModel):
 
 
 class Accuracy(Record):
+    """`score` is the task's own, and `ci95` its interval. `accuracy` repeats a share of right answers."""
+
     images: int
+    score: float | None = None
     accuracy: float | None = None
     ci95: Interval | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_score(cls, stored: Any) -> Any:
+        """Reports from before there were tasks have only the accuracy."""
+        return {"score": stored.get("accuracy"), **stored} if isinstance(stored, dict) else stored
+
+
+class Figure(Record):
+    value: float
+    ci95: Interval
 
 
 class ClassAccuracy(Accuracy):
@@ -49,6 +65,7 @@ class ClassAccuracy(Accuracy):
 class CleanResult(Accuracy):
     independent: int | None = None  # The images, with copies and each group counted once.
     per_class: list[ClassAccuracy] = Field(repr=False)
+    further: dict[str, Figure] = {}  # What else the task measures, such as F1.
 
 
 class Scores(Accuracy):
@@ -197,6 +214,7 @@ class AttackResult(Measured):
     randomness: Randomness
     trials: list[float] | None = Field(repr=False)
     trial_flip_rates: list[float] = Field(repr=False)
+    further: dict[str, Figure] = {}  # Such as F1, or the objects lost.
     spread: Spread | None = None
     search: SearchResult | None = Field(None, repr=False)
     per_class: list[ClassScores] = Field(repr=False)
@@ -349,7 +367,7 @@ class Figures(Record):
     """All that an audit measured."""
 
     schema_version: Literal[1] = 1
-    task: str = Field("classification", pattern="^classification$")
+    task: str = Field("classification", pattern=f"^({'|'.join(TASKS)})$")
     images: int
     findings: list[Finding]
     clean: CleanResult
@@ -359,7 +377,11 @@ class Figures(Record):
 
     @property
     def labeled(self) -> bool:
-        return self.clean.accuracy is not None
+        return self.clean.score is not None
+
+    @property
+    def score_name(self) -> str:
+        return TASKS[self.task].score_name
 
 
 class Report(Figures):

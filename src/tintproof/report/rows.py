@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,15 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from tintproof.duplicates import Signatures, duplicate_sets, from_bytes, linked_sets
 from tintproof.errors import InputError, reason
+from tintproof.report.outcomes import Outcomes
 from tintproof.report.record import SCHEMA_VERSION
-from tintproof.report.statistics import TAIL, Design, Hits, Indices
-from tintproof.task import CLASSIFICATION, NO_ANSWER, Task
-
-Floats = NDArray[np.float32]
+from tintproof.report.statistics import Indices
+from tintproof.tasks import Answers, Task
 
 CLEAN = "clean"
 
@@ -35,7 +32,9 @@ SCHEMA = pa.schema(
         "parameters": pa.list_(pa.float32()),
         "queries": pa.int32(),
         "delta_e": pa.float32(),
+        "answer": pa.list_(pa.float32()),  # In place of the prediction, where an answer is more than a class.
         # Only in clean rows.
+        "truth": pa.list_(pa.float32()),  # Likewise in place of the label.
         "group": pa.string(),
         "signature": pa.binary(),
         "digest": pa.int64(),
@@ -44,16 +43,17 @@ SCHEMA = pa.schema(
 )
 
 
-def title_of(output: int, titles: Sequence[str]) -> str:
-    return "no answer" if output == NO_ANSWER else titles[output]
-
-
-def new_rows(attack: str, ids: Sequence[str], parameters: Floats | None = None, **columns: Any) -> pa.RecordBatch:
+def new_rows(attack: str, ids: Sequence[str], **columns: Any) -> pa.RecordBatch:
     """`columns` are those of SCHEMA. Any that is left out or None is null, and so is NaN."""
     count = len(ids)
-    flat = np.empty(0, np.float32) if parameters is None else parameters.ravel()
-    given = {"attack": [attack] * count, "image_id": ids, "trial": [0] * count} | columns
-    given["parameters"] = pa.ListArray.from_arrays(np.arange(count + 1) * (flat.size // count), flat)
+    given: dict[str, Any] = {"attack": [attack] * count, "image_id": ids, "trial": [0] * count} | columns
+    given["parameters"] = np.empty((count, 0)) if columns.get("parameters") is None else columns["parameters"]
+    for single, several in (("prediction", "answer"), ("label", "truth")):
+        if np.ndim(given.get(single, 0)) > 1:
+            given[several] = given.pop(single)
+    for name in given.keys() & {"parameters", "answer", "truth"}:
+        flat = given[name].astype(np.float32).ravel()
+        given[name] = pa.ListArray.from_arrays(np.arange(count + 1) * (flat.size // count), flat)
     arrays = [
         pa.nulls(count, column.type) if values is None else pa.array(values, column.type, from_pandas=True)
         for column in SCHEMA
@@ -80,72 +80,14 @@ def join_rows(parts: Sequence[Path], path: Path) -> None:
             joined.write_table(read_rows([part]))
 
 
-@dataclass(frozen=True)
-class Outcomes:
-    """One attack's rows, by trial and then by image, each beside its image's clean prediction."""
-
-    images: Indices
-    units: Indices  # Copies of an image, and images of one group, are one unit.
-    trials: Indices
-    labels: Indices | None
-    clean: Indices
-    attacked: Indices
-    queries: Indices
-    distances: Floats  # NaN unless the attack broke the image.
-    shared_draws: bool = False
-    tail: float = TAIL
-    task: Task = CLASSIFICATION
-
-    @cached_property
-    def design(self) -> Design:
-        return Design(self.units, self.trials if self.shared_draws else None, self.tail)
-
-    @property
-    def image_count(self) -> int:
-        return len(np.unique(self.images))
-
-    @property
-    def right(self) -> Hits:
-        return self.task.score(self.attacked, self.classes)
-
-    @property
-    def right_when_clean(self) -> Hits:
-        return self.task.score(self.clean, self.classes)
-
-    @property
-    def flipped(self) -> Hits:
-        return ~self.task.score(self.attacked, self.clean)
-
-    @property
-    def classes(self) -> Indices:
-        return self.clean if self.labels is None else self.labels
-
-    def take(self, rows: Indices) -> "Outcomes":
-        columns: dict[str, Any] = {
-            name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)
-        }
-        return replace(self, **columns)
-
-    def split_by(self, keys: Indices) -> Iterator[tuple[int, "Outcomes"]]:
-        order = np.argsort(keys, kind="stable")
-        distinct, starts = np.unique(keys[order], return_index=True)
-        return zip(distinct.tolist(), map(self.take, np.split(order, starts[1:])), strict=False)
-
-    def best_guess(self) -> "Outcomes":
-        """Of an estimated shift's trials, the first is the estimate itself."""
-        return self.take(np.flatnonzero(self.trials == 0))
-
-    def among(self, count: int) -> "Outcomes":
-        """With intervals wide enough that `count` of them hold at once (Bonferroni)."""
-        return replace(self, tail=self.tail / count)
-
-
 class RowReader:
     """Images are numbered in the order of their ids."""
 
     def __init__(self, paths: Sequence[Path], task: Task, only: Collection[str] | None = None) -> None:
         self._paths, self._task = paths, task
-        clean = read_rows(paths, ["image_id", "label", "prediction", "group", "signature", "digest"], CLEAN)
+        self._label, self._answer = ("truth", "answer") if task.answer_shape else ("label", "prediction")
+        self._known: dict[bytes, Any] = {}
+        clean = read_rows(paths, ["image_id", self._label, self._answer, "group", "signature", "digest"], CLEAN)
         if only is not None:
             clean = clean.filter(pc.is_in(clean["image_id"], pa.array(only, pa.string())))
         self.clean = clean.sort_by("image_id").combine_chunks()
@@ -171,7 +113,7 @@ class RowReader:
         return linked_sets(links, 3 * len(images))[: len(images)]
 
     def outcomes(self, attack: str = CLEAN, shared_draws: bool = False) -> Outcomes:
-        rows = read_rows(self._paths, ["image_id", "trial", "prediction", "queries", "delta_e"], attack)
+        rows = read_rows(self._paths, ["image_id", "trial", self._answer, "confidence", "queries", "delta_e"], attack)
         places = pc.index_in(rows["image_id"], self.clean["image_id"])
         rows, images = rows.filter(places.is_valid()), _integers(places.drop_null())
         trials = _integers(rows["trial"])
@@ -179,16 +121,28 @@ class RowReader:
             images=images,
             units=self.units[images],
             trials=trials,
-            labels=None if self.clean["label"].null_count else _integers(self.clean["label"])[images],
-            clean=_integers(self.clean["prediction"])[images],
-            attacked=_integers(rows["prediction"]),
+            labels=None if self.clean[self._label].null_count else self._answers(self.clean[self._label])[images],
+            clean=self._answers(self.clean[self._answer])[images],
+            attacked=self._answers(rows[self._answer]),
+            confidences=np.asarray(rows["confidence"], dtype=np.float32),
             queries=_integers(rows["queries"].fill_null(0)),
             distances=np.asarray(rows["delta_e"], dtype=np.float32),
             shared_draws=shared_draws,
             task=self._task,
+            known=self._known,
         )
         # The file's order depends on the batch size and the ranks. This one does not.
         return outcomes.take(np.lexsort((images, trials)))
+
+    def _answers(self, column: pa.ChunkedArray) -> Answers:
+        """Arrays of different lengths are filled up with -1."""
+        if not self._task.answer_shape:
+            return _integers(column)
+        lengths = _integers(pc.list_value_length(column))
+        is_given = np.arange(lengths.max()) < lengths[:, None]
+        answers = np.full(is_given.shape, -1, np.float32)
+        answers[is_given] = np.asarray(pc.list_flatten(column))
+        return answers.reshape(len(answers), *self._task.answer_shape)
 
 
 @contextmanager

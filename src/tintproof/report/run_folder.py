@@ -11,7 +11,7 @@ from tintproof.report.verdict import with_verdict
 from tintproof.runtime.files import PathLike, is_signed
 from tintproof.runtime.output_folders import FolderFormat, finish_interrupted_write
 from tintproof.runtime.reading import read_stored
-from tintproof.task import TASKS
+from tintproof.tasks import TASKS
 
 REPORT, ROWS, PAGE, COMPARISON_PAGE = "report.json", "rows.parquet", "report.html", "compare.html"
 GATE_SUMMARY = "gate.md"

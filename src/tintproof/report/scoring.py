@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from tintproof.report.findings import findings_in
-from tintproof.report.measures import accuracy, conditions, measure, scores
+from tintproof.report.measures import accuracy, conditions, further_figures, measure, scores
+from tintproof.report.outcomes import Outcomes
 from tintproof.report.record import (
     INTERVALS,
     AttackResult,
@@ -25,12 +26,14 @@ from tintproof.report.record import (
     SearchResult,
     Spread,
 )
-from tintproof.report.rows import Outcomes, RowReader, title_of
+from tintproof.report.rows import RowReader
 from tintproof.report.spec import Observations, ScoringSpec
 from tintproof.report.statistics import rate
 from tintproof.report.verdict import with_verdict
+from tintproof.tasks.base import title_of
 
 _MOST_DESTINATIONS = 5
+_NO_CHANGE = 1e-5
 
 
 def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance: Provenance) -> Report:
@@ -59,9 +62,12 @@ def _unknown(result: AttackResult) -> AttackResult:
 
 
 def _clean_result(outcomes: Outcomes, titles: Sequence[str]) -> CleanResult:
-    classes = outcomes.split_by(outcomes.classes)
+    classes = outcomes.by_class()
     per_class = [ClassAccuracy(name=title_of(label, titles), **accuracy(part)) for label, part in classes]
-    return CleanResult(**accuracy(outcomes), independent=outcomes.design.images.count, per_class=per_class)
+    # Figures about change say nothing of the clean images.
+    further = {name: each for name, each in further_figures(outcomes).items() if each.value > _NO_CHANGE}
+    independent = outcomes.design.images.count
+    return CleanResult(**accuracy(outcomes), independent=independent, per_class=per_class, further=further)
 
 
 def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Observations) -> AttackResult:
@@ -71,9 +77,9 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
     worst = measured.sweep.worst if measured.sweep else 0
     shown = conditions(attack, outcomes)[worst]
     trials = [part for _, part in outcomes.split_by(outcomes.trials)]
-    accuracies = None if outcomes.labels is None else [float(trial.right.mean()) for trial in trials]
+    accuracies = None if outcomes.labels is None else [trial.score.value for trial in trials]
     flip_rates = [float(trial.flipped.mean()) for trial in trials]
-    classes = shown.split_by(shown.classes)
+    classes = shown.by_class()
     sweep = measured.sweep and measured.sweep.model_copy(update={"smallest_breaks": _smallest_breaks(outcomes, rows)})
     return AttackResult(
         **dict(measured) | {"sweep": sweep},
@@ -81,13 +87,14 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
         about_color=attack.scope != "control",
         settings=attack.settings,
         randomness=attack.randomness,
+        further=further_figures(shown),
         trials=accuracies,
         trial_flip_rates=flip_rates,
         spread=None if sweep or attack.randomness == "estimated" else _spread(accuracies or flip_rates, outcomes),
         search=_search_result(outcomes, attack.query_budget) if attack.query_budget else None,
         per_class=[ClassScores(name=title_of(label, titles), **scores(part)) for label, part in classes],
-        flips_to=_destinations(shown, titles),
-        confusion=_commonest_confusion(shown, titles),
+        flips_to=_destinations(shown, titles) if shown.has_one_class_each else [],
+        confusion=_commonest_confusion(shown, titles) if shown.has_one_class_each else None,
         histogram_before=observed.histograms_before[key],
         histogram_after=observed.histograms_after[key][worst],
         examples=observed.examples[key],
@@ -108,7 +115,7 @@ def _search_result(outcomes: Outcomes, budget: int) -> SearchResult:
     round_numbers = (digit * 10**power for power in range(9) for digit in (1, 2, 5))
     curve = []
     for queries in (*(number for number in round_numbers if number < budget), budget):
-        so_far = np.where(outcomes.queries <= queries, outcomes.attacked, outcomes.clean)
+        so_far = np.where(outcomes.queries <= queries, outcomes.attacked.T, outcomes.clean.T).T
         curve.append(QueryScores(queries=queries, **scores(replace(outcomes, attacked=so_far))))
     return SearchResult(budget=budget, mean_queries=float(outcomes.queries.mean()), curve=curve)
 
@@ -138,7 +145,7 @@ def _spread(per_trial: list[float], outcomes: Outcomes) -> Spread | None:
         return None
     deviation = float(np.std(per_trial, ddof=1))
     between = noise = None
-    if outcomes.shared_draws:
+    if outcomes.shared_draws and not outcomes.task.answer_shape:
         # Against the clean result, so that easy and hard images cancel. Without labels, this is the flips.
         lost = outcomes.right_when_clean.astype(float) - outcomes.right
         between = min(deviation, math.sqrt(outcomes.design.between_matrices(lost)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tintproof.duplicates import Signatures
 from tintproof.report.record import Example, FieldInfo, Finding, Histogram, Kind, Randomness, Scope
-from tintproof.task import Task
+from tintproof.tasks import Task
 
 
 class Strength(NamedTuple):

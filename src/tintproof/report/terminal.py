@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tintproof.report import gate_summary
 from tintproof.report.changes import Change, Comparison, summary_of_change
-from tintproof.report.figures import points
+from tintproof.report.figures import capitalized, points
 from tintproof.report.gate import Decision
 from tintproof.report.record import AttackResult, Finding, Interval, Report, Verdict
 from tintproof.report.tolerance import tone_of_attack
@@ -22,13 +22,13 @@ _MOST_CLASSES = 10
 
 def report_view(report: Report) -> RenderableType:
     """The verdict and the next step come first, and the evidence after them."""
-    table = _table("Attack", *(["Accuracy %", "Drop, points"] if report.labeled else ["Flipped %"]))
+    table = _table("Attack", *([f"{_short(report.score_name)} %", "Drop, points"] if report.labeled else ["Flipped %"]))
     if report.labeled:
-        table.add_row("clean", _cell(report.clean.accuracy, report.clean.ci95), "", f"{report.images:,}")
+        table.add_row("clean", _cell(report.clean.score, report.clean.ci95), "", f"{report.images:,}")
     for scope, group in by_scope(report).items():
         table.add_row(Text(scope.capitalize(), "bold"))
         for key, result in group.items():
-            level = [_cell(result.accuracy, result.ci95)] if report.labeled else []
+            level = [_cell(result.score, result.ci95)] if report.labeled else []
             harm = _cell(*result.harm, style=_COLORS[tone_of_attack(result)] if scope in ("field", "camera") else "")
             table.add_row(_attack_name(key, result), *level, harm, f"{result.images:,}")
     spreads = [plain(line, "dim") for key, result in report.attacks.items() if (line := _spread(key, result))]
@@ -54,16 +54,25 @@ def comparison_view(comparison: Comparison) -> RenderableType:
     attacks = {
         f"{key}, at its worst" if key in comparison.levels else key: each for key, each in comparison.attacks.items()
     }
-    tables = [_changes("Accuracy %" if comparison.clean else "Flipped %", [*clean.items(), *attacks.items()])]
+    tables = [
+        _changes(
+            f"{_short(comparison.score_name)} %" if comparison.clean else "Flipped %",
+            [*clean.items(), *attacks.items()],
+        )
+    ]
     if worse := comparison.conditions_that("bad"):
         tables.append(_changes("Got worse", list(worse.items())))
     classes, cut = list(comparison.costliest_classes.items()), ""
     if len(classes) > _MOST_CLASSES:
         classes, cut = [(name, each) for name, each in classes[:_MOST_CLASSES] if each.change < 0], ", largest losses"
     if classes:
-        tables.append(_changes(f"Clean accuracy % by class{cut}", classes))
+        tables.append(_changes(f"Clean {comparison.score_name} % by class{cut}", classes))
     spaced = [part for table in tables for part in ("", table)]
     return Group(plain(summary.headline, f"bold {_COLORS[summary.tone]}"), _bullets(summary.details), *spaced, "")
+
+
+def _short(score_name: str) -> str:
+    return capitalized(score_name.split()[-1])
 
 
 def _lead(verdict: Verdict) -> RenderableType:

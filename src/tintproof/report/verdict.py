@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from tintproof.report import wording
 from tintproof.report.commands import NextCommands
 from tintproof.report.field_verdict import led_by_the_field
-from tintproof.report.figures import count, points, span
+from tintproof.report.figures import count, percent, points, span
 from tintproof.report.record import AttackResult, Figures, Report, Scope, Scores, Verdict
 from tintproof.report.statistics import images_needed
 from tintproof.report.tolerance import (
@@ -57,7 +57,7 @@ def _verdict(report: Figures) -> Verdict:
         others = [finding.message for finding in serious[1:]]
         return Verdict(outcome="invalid", headline=headline, details=others, advice=serious[0].remedy)
     if broken := {key: camera[key] for key in tones if tones[key] == "bad"}:
-        headline = " ".join(filter(None, [_leading_range(camera), _failure(broken)]))
+        headline = " ".join(filter(None, [_leading_range(camera), _failure(broken, report.score_name)]))
         advice, command = "Fix it:", commands.harden()
         if report.provenance.model.hardened:
             advice = "It is already hardened. Keep its cameras within that range, and hold it to these figures:"
@@ -73,7 +73,7 @@ def _verdict(report: Figures) -> Verdict:
         )
     if still_open := {key: camera[key] for key in tones if tones[key] == "unclear"}:
         advice, command = _how_to_decide(report, camera, still_open)
-        headline = " ".join(filter(None, ["Undecided.", _leading_range(camera), _doubt(still_open)]))
+        headline = " ".join(filter(None, ["Undecided.", _leading_range(camera), _doubt(still_open, report.score_name)]))
         return Verdict(outcome="undecided", headline=headline, details=details, advice=advice, command=command)
     extents = _extents(camera, LEADING_SWEEPS)
     headline = f"Holds under every camera shift tested{': ' + ' and '.join(extents) if extents else ''}."
@@ -98,29 +98,31 @@ def _leading_range(camera: Results) -> str:
     return f"{verb} {' and '.join(_extents(camera, LEADING_SWEEPS))}."
 
 
-def _failure(broken: Results) -> str:
+def _failure(broken: Results, score_name: str) -> str:
     key, worst = _leading_break(broken)
     if tone_of(worst) != "bad":
-        return _collapse(key, worst, "Breaks")
+        return _collapse(key, worst, "Breaks", score_name)
     confusion = worst.confusion
     example = (
         f"; {confusion.before} becomes {confusion.after}" if confusion and confusion.times >= _FEWEST_CONFUSIONS else ""
     )
-    return f"Breaks {wording.worst_condition(key, worst)}: {wording.fall(worst)}{example}."
+    return f"Breaks {wording.worst_condition(key, worst)}: {wording.fall(worst, score_name)}{example}."
 
 
-def _collapse(key: str, result: AttackResult, verb: str) -> str:
+def _collapse(key: str, result: AttackResult, verb: str, score_name: str) -> str:
     weak = result.weakest_class
     assert weak is not None
     levels = [level for level in result.sweep.levels if level.label == weak.strength] if result.sweep else []
     where = wording.condition(key, result.name, levels[0] if levels else None)
-    return f"{verb} for the class {weak.name} ({count(weak.images, 'image')}) {where}: {wording.fall(weak)}."
+    return (
+        f"{verb} for the class {weak.name} ({count(weak.images, 'image')}) {where}: {wording.fall(weak, score_name)}."
+    )
 
 
-def _doubt(still_open: Results) -> str:
+def _doubt(still_open: Results, score_name: str) -> str:
     for key, result in still_open.items():
         if tone_of_class(result.weakest_class, tolerated(result)) != "good":
-            return _collapse(key, result, "May break")
+            return _collapse(key, result, "May break", score_name)
     key, worst = max(still_open.items(), key=lambda item: item[1].harm[0])
     harm, interval = worst.harm
     cost = f"loses {points(harm)} points" if worst.drop is not None else f"changes {points(harm)}% of its answers"
@@ -147,11 +149,11 @@ def _how_to_decide(report: Figures, camera: Results, still_open: Results) -> tup
 
 
 def _limit_that_passes(camera: Results) -> float:
-    percent = math.ceil(100 * max(part.harm[1][1] for result in camera.values() for part in result.parts))
+    whole = math.ceil(100 * max(part.harm[1][1] for result in camera.values() for part in result.parts))
     worst_class = max((each.weakest_class.harm[0] for each in camera.values() if each.weakest_class), default=0)
-    while class_limit(percent / 100) < worst_class:
-        percent += 1
-    return percent / 100
+    while class_limit(whole / 100) < worst_class:
+        whole += 1
+    return whole / 100
 
 
 def _details(report: Figures) -> Iterator[str]:
@@ -161,7 +163,11 @@ def _details(report: Figures) -> Iterator[str]:
     if extents := _extents(camera, others):
         yield f"It also seems to hold within: {'; '.join(extents)}."
     if broken := {key: result for key, result in camera.items() if tone_of(result) == "bad"}:
-        del broken[_leading_break(broken)[0]]
+        key, worst = _leading_break(broken)
+        del broken[key]
+        if worst.further:
+            figures = (f"{name} {percent(each.value)}" for name, each in worst.further.items())
+            yield f"Where it breaks most: {', '.join(figures)}."
     if broken:
         places = (wording.worst_condition(key, each) for key, each in broken.items())
         yield f"It also breaks {'; '.join(places)}."

@@ -9,6 +9,7 @@ _DAYLIGHT = 6500
 # Each is the name for light up to that temperature.
 _LAMPS = ((3400, "warm bulbs"), (5200, "warm light"), (7200, "daylight"), (float("inf"), "blue shade"))
 _RANGES = {
+    "channel-gains": "plain gains of {:g} K to {:g} K",
     "gamma": "gamma {:g} to {:g}",
     "hue": "hue {:+zg}° to {:+zg}°",
     "saturation": "saturation {:g} to {:g}",
@@ -25,9 +26,10 @@ def condition(key: str, name: str, level: LevelScores | None) -> str:
     """Such as `under warm bulbs (3000 K)`."""
     match name, level.position if level else {}:
         case "white-balance", {"kelvin": kelvin, "tint": tint}:
-            lamp = next(lamp for hottest, lamp in _LAMPS if kelvin <= hottest)
             cast = ", green tint" if tint > 0 else ", magenta tint" if tint < 0 else ""
-            return f"under {lamp} ({kelvin:g} K{cast})"
+            return f"under {_lamp(kelvin)} ({kelvin:g} K{cast})"
+        case "channel-gains", {"kelvin": kelvin}:
+            return f"under {_lamp(kelvin)} ({kelvin:g} K, as plain gains)"
         case "field", _:
             return "under the field's shift"
         case "exposure", {"stops": stops}:
@@ -61,10 +63,10 @@ def extent(name: str, setting: str, found: WorkingRange) -> str:
     return _RANGES.get(name, f"{name} {setting} {{:g}} to {{:g}}").format(low, high).replace("+0°", "0°")
 
 
-def fall(scores: Scores) -> str:
-    if scores.accuracy is None:
+def fall(scores: Scores, score_name: str) -> str:
+    if scores.score is None:
         return f"{scores.flip_rate:.0%} of the answers change"
-    return f"accuracy falls from {scores.accuracy + scores.harm[0]:.0%} to {scores.accuracy:.0%}"
+    return f"{score_name} falls from {scores.score + scores.harm[0]:.0%} to {scores.score:.0%}"
 
 
 def bug(key: str, result: Measured) -> str:
@@ -94,6 +96,10 @@ def _noticeable(shift: PhysicalShift) -> Iterator[str]:
         yield f"{shift.degrees:+.0f}° off in hue"
     if abs(shift.haze) >= 0.02:
         yield f"{abs(shift.haze) * 255:.0f} levels {'lighter' if shift.haze > 0 else 'deeper'} in the blacks"
+
+
+def _lamp(kelvin: float) -> str:
+    return next(lamp for hottest, lamp in _LAMPS if kelvin <= hottest)
 
 
 def _stops(count: float) -> str:

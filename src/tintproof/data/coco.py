@@ -1,0 +1,96 @@
+"""Boxes in COCO's JSON, as the data set itself, Roboflow, CVAT and FiftyOne lay it out."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from posixpath import basename, dirname, join
+from typing import Any
+
+from tintproof.data.folders import list_files
+from tintproof.data.imageset import ImageSet
+from tintproof.data.source import Source
+from tintproof.data.splits import role_of
+from tintproof.data.trees import Folder, Tree
+from tintproof.errors import InputError, reason
+
+_KEYS = (b'"images"', b'"annotations"', b'"categories"')
+_NOT_BOXES = ("captions", "person_keypoints", "panoptic", "stuff")
+
+
+def open_coco_file(path: Path) -> Source | None:
+    """Its images may lie beside it, or beside the folder that it is in."""
+    root = path.resolve().parent.parent
+    tree, name = Folder(root), path.resolve().relative_to(root).as_posix()
+    if path.suffix.lower() != ".json" or not _is_coco(tree, name):
+        return None
+    return Source(str(path), (), lambda split: _list(tree, name, None).named(path))
+
+
+def open_coco(tree: Tree) -> Source | None:
+    if not (files := [name for name in _json_files(tree) if _is_coco(tree, name)]):
+        return None
+    splits = {_split_of(name): name for name in files}
+    if len(splits) < len(files):
+        raise InputError(f"{tree.source} has several COCO files, such as {files[0]}. Give the one to use as DATA.")
+    if len(files) == 1 and not role_of(_split_of(files[0])):
+        return Source(str(tree.source), (), lambda split: _list(tree, files[0], None))
+    return Source(str(tree.source), splits, lambda split: _list(tree, splits[str(split)], split))
+
+
+def _json_files(tree: Tree) -> Iterator[str]:
+    folders = [name for name in tree.entries().folders if name.lower() == "annotations" or role_of(name)]
+    for folder in ("", *folders):
+        names = [name for name in tree.entries(folder).files if name.lower().endswith(".json")]
+        # More than a few are sidecars, one for each image.
+        yield from (join(folder, name) for name in names if len(names) < 20 and not name.startswith(_NOT_BOXES))
+
+
+def _is_coco(tree: Tree, name: str) -> bool:
+    content = tree.read(name)
+    return all(key in content for key in _KEYS)
+
+
+def _split_of(name: str) -> str:
+    return dirname(name) if role_of(dirname(name)) else re.sub("^instances_", "", Path(name).stem)
+
+
+def _list(tree: Tree, name: str, split: str | None) -> ImageSet:
+    try:
+        stored = json.loads(tree.read(name))
+        files = [image["file_name"].replace("\\", "/") for image in stored["images"]]
+        boxes, classes = _boxes(stored), [category["name"] for category in stored["categories"]]
+    except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"{tree.source / name} is not valid COCO JSON ({type(error).__name__}: {reason(error)}). Each image needs "
+            "an id, file_name, width and height, and each annotation a bbox and a listed image_id and category_id."
+        ) from error
+    if not files:
+        raise InputError(f"{tree.source / name} lists no images. Give a file that does.")
+    return list_files(tree, _found(tree, name, files), split, Counter(), "COCO").with_boxes(boxes, classes)
+
+
+def _boxes(stored: dict[str, Any]) -> list[list[list[float]]]:
+    images = {image["id"]: image for image in stored["images"]}
+    numbers = {category["id"]: number for number, category in enumerate(stored["categories"])}
+    boxes = defaultdict(list)
+    for each in stored["annotations"]:
+        (left, top, width, height), image = each["bbox"], images[each["image_id"]]
+        across, down = image["width"], image["height"]
+        corners = left / across, top / down, (left + width) / across, (top + height) / down
+        boxes[image["id"]].append([*corners, not each.get("iscrowd"), numbers[each["category_id"]]])
+    return [boxes[image["id"]] for image in stored["images"]]
+
+
+def _found(tree: Tree, name: str, files: list[str]) -> list[str]:
+    split = _split_of(name)
+    tops, below = (dirname(name), dirname(dirname(name))), ("", "images", "data", split, f"images/{split}")
+    for paths in (files, list(map(basename, files))):
+        for folder in (join(top, each) for top in tops for each in below):
+            if not paths[0].startswith("/") and tree.has_file(join(folder, paths[0])):
+                found = [join(folder, path) for path in paths]
+                if outside := [path for path in found if ".." in path.split("/") or path.startswith("/")]:
+                    raise InputError(f"{tree.source / name} lists {outside[0]}, outside its folder. Mend that path.")
+                return found
+    raise InputError(f"{tree.source / name} lists {files[0]}, which is neither beside it nor in images/. Put it there.")

@@ -1,0 +1,81 @@
+"""Which task a model is for: as the user says, as its library says, or as its outputs show."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tintproof.errors import InputError, typed
+from tintproof.models.classifier import Classifier
+from tintproof.models.detections import looks_like_detections
+from tintproof.models.outputs import kind_of, scores_in
+from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, TASKS, MultiLabel, Task
+
+Thresholds = float | str | Sequence[float]
+
+# Backbones end in a multiple of this many features, and hardly any classifier has that many classes.
+_FEATURE_STEP, _FEWEST_FEATURES = 64, 128
+
+
+def not_yet(name: object, kind: str) -> InputError:
+    return InputError(
+        f"{name} is a {kind} model, which tintproof cannot audit yet. "
+        "Give a classifier, a multi-label model, an embedding model or a detector."
+    )
+
+
+def task_named(name: str, thresholds: Thresholds | None = None) -> Task:
+    if name not in TASKS:
+        raise InputError(f"There is no task '{name}'. Choose from: {', '.join(TASKS)}.")
+    if thresholds is None:
+        return TASKS[name]
+    if name != MULTI_LABEL.name:
+        raise InputError(f"--thresholds is for multi-label models, and this is {name}. Leave it out.")
+    given = thresholds.split(",") if isinstance(thresholds, str) else thresholds
+    try:
+        values = tuple(map(float, given if isinstance(given, Sequence) else [given]))
+    except ValueError:
+        values = ()
+    if not values or not all(0 < value < 1 for value in values):
+        raise InputError(f"--thresholds takes probabilities, as 0.5 or 0.3,0.6,0.5, not {typed(thresholds)}.")
+    return MultiLabel(values)
+
+
+def stored_task(model: Classifier) -> dict[str, Any]:
+    """What `task_named` takes."""
+    return {
+        "task": model.task.name if model.task_source else None,
+        "thresholds": getattr(model.task, "thresholds", None),
+    }
+
+
+def require_possible(name: str, own: str | None, wanted: str) -> None:
+    """A row of scores can be read in several ways. Boxes cannot, and an embedding has no classes."""
+    if own not in (None, wanted) and (DETECTION.name in (own, wanted) or own == EMBEDDING.name):
+        raise InputError(f"{name} is a model for {own}, and --task says {wanted}. Leave that option out.")
+
+
+def task_shown_by(model: Classifier, result: Any) -> str | None:
+    """From what the network returned for the probe's images, where that leaves no doubt."""
+    if looks_like_detections(result):
+        return DETECTION.name
+    if (
+        isinstance(result, Mapping)
+        and "logits" not in result
+        and result.keys() & {"pooler_output", "last_hidden_state"}
+    ):
+        return EMBEDDING.name
+    scores = scores_in(result, model.output_name)
+    if scores.ndim == 4 and min(scores.shape[2:]) * 8 >= min(model.preprocessing.of_one_size().size):
+        raise not_yet(model.name, "segmentation")
+    lengths = scores.float().norm(dim=1)
+    is_normalized = scores.ndim == 2 and model.classes is None and bool((scores < 0).any())
+    return EMBEDDING.name if is_normalized and torch.allclose(lengths, torch.ones_like(lengths), atol=1e-3) else None
+
+
+def task_hinted_by(model: Classifier, scores: torch.Tensor) -> str | None:
+    """What a row of scores may be for, other than classification. Labels overrule it."""
+    if kind_of(scores, MULTI_LABEL) != kind_of(scores, CLASSIFICATION):
+        return MULTI_LABEL.name if model.classes is not None or scores.shape[1] < _FEWEST_FEATURES else EMBEDDING.name
+    is_wide = scores.shape[1] >= _FEWEST_FEATURES and scores.shape[1] % _FEATURE_STEP == 0
+    return EMBEDDING.name if is_wide and model.classes is None else None

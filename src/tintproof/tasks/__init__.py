@@ -1,0 +1,25 @@
+"""What a model's answer is, and how it is scored. Nothing else reads an answer out of a model's outputs.
+
+Tasks use only the tensors' own methods, so that reports can score answers without importing torch.
+"""
+
+from tintproof.tasks.base import NO_ANSWER, Answers, Task
+from tintproof.tasks.classification import Classification
+from tintproof.tasks.detection import Detection
+from tintproof.tasks.embedding import Embedding
+from tintproof.tasks.multi_label import MultiLabel
+
+CLASSIFICATION, MULTI_LABEL, EMBEDDING, DETECTION = Classification(), MultiLabel(), Embedding(), Detection()
+TASKS: dict[str, Task] = {task.name: task for task in (CLASSIFICATION, MULTI_LABEL, EMBEDDING, DETECTION)}
+
+__all__ = [
+    "CLASSIFICATION",
+    "DETECTION",
+    "EMBEDDING",
+    "MULTI_LABEL",
+    "NO_ANSWER",
+    "TASKS",
+    "Answers",
+    "MultiLabel",
+    "Task",
+]

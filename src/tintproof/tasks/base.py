@@ -1,0 +1,113 @@
+"""What every task is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NO_ANSWER = -1  # The class where a model's outputs were NaN.
+
+Answers = NDArray[Any]  # One for each image along the first axis: a class, or an array of the task's own shape.
+Weights = NDArray[np.float64]  # `(samples, images)`: how often each bootstrap sample holds each image.
+
+
+class ByClass(NamedTuple):
+    """A score `(samples, classes)`, NaN where a sample lacks the class, and which images `(N, classes)` have each."""
+
+    classes: NDArray[np.int64]
+    scores: NDArray[np.float64]
+    members: NDArray[np.bool_]
+
+
+class Task(ABC):
+    """Each method gives one value for each image, unless it says otherwise.
+
+    A target is what an image's answer must stay, under a shift or a search. `targets` makes it from the clean outputs.
+    """
+
+    name: ClassVar[str]
+    score_name: ClassVar[str]
+    # What a flip is, to follow "An answer has changed if".
+    meaning_of_a_flip: ClassVar[str]
+    # Empty where an answer is one class, and the score the share of right ones. Otherwise `by_class` scores them.
+    answer_shape: ClassVar[tuple[int, ...]] = ()
+    # Whether an answer depends on the clean outputs for all images, which `among` is then given.
+    needs_gallery: ClassVar[bool] = False
+
+    @abstractmethod
+    def predict(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def confidence(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """How sure the model is of its answer, in 0..1."""
+
+    @abstractmethod
+    def keeps(self, answers: Answers, targets: Answers) -> NDArray[np.bool_]:
+        """Whether each answer is still its target, or still another answer."""
+
+    @abstractmethod
+    def margin(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """How far the outputs are from losing the target. Below zero, they have lost it."""
+
+    @abstractmethod
+    def divergence(self, outputs: Tensor, teacher: Tensor) -> Tensor:
+        """The loss for differing from another model's outputs."""
+
+    @abstractmethod
+    def in_words(self, answer: Any, target: Any, titles: Sequence[str]) -> str:
+        """One image's answer, as a gallery shows it."""
+
+    def targets(self, outputs: Tensor, labels: Tensor | None, positions: NDArray[np.int64]) -> Tensor:
+        """`positions` are the images' places in the gallery, if the task has one."""
+        return self.predict(outputs)
+
+    def among(self, gallery: Tensor, classes: NDArray[np.int64] | None = None) -> Task:
+        return self
+
+    def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
+        return -self.margin(outputs, targets)
+
+    def as_vectors(self, outputs: Tensor) -> Tensor:
+        """`(N, D)`, close together for images in which the model sees the same."""
+        return outputs
+
+    def outlines(self, answer: Any) -> list[tuple[list[float], int]]:
+        """The boxes to draw on one image, each as shares of its sides, with its class."""
+        return []
+
+    def unanswered(self, answers: Answers) -> NDArray[np.bool_]:
+        if not self.answer_shape:
+            return np.equal(answers, NO_ANSWER)
+        return np.asarray(np.isnan(answers).reshape(len(answers), -1).any(1))
+
+    def by_class(self, answers: Answers, labels: Answers, weights: Weights) -> ByClass:
+        """Where answers are not one class each, the score is the mean of these."""
+        raise NotImplementedError
+
+    def further_figures(
+        self, answers: Answers, clean: Answers, confidences: Answers, labels: Answers | None, weights: Weights
+    ) -> dict[str, NDArray[np.float64]]:
+        """By name, each with a value for every bootstrap sample."""
+        return {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Task:
+        """A task never changes, so copies of a model share theirs."""
+        return self
+
+    def on_their_own(self, outputs: Tensor) -> tuple[Task, Tensor]:
+        """The task and the targets for a few clean outputs outside of an audit."""
+        task = self.among(outputs.detach())
+        return task, task.targets(outputs.detach(), None, np.arange(len(outputs)))
+
+
+def title_of(output: int, titles: Sequence[str]) -> str:
+    if output == NO_ANSWER:
+        return "no answer"
+    return titles[output] if output < len(titles) else f"class {output}"

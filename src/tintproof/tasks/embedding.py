@@ -1,0 +1,83 @@
+"""A vector for each image, for search, re-identification or finding copies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tintproof.tasks.base import NO_ANSWER, Answers, Task, Weights, title_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Brings the cosine distance that a lamp causes to the size of a classifier's distillation loss.
+_DISTANCE_WEIGHT = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Task):
+    """The answer is the class of the nearest clean image, by cosine. A target is a class and the image's own place.
+
+    With labels, an image's own clean self is left out. Without, each image is a class of its own.
+    """
+
+    name, score_name, needs_gallery = "embedding", "nearest-neighbor accuracy", True
+    meaning_of_a_flip = "its nearest clean image is of another class or, without labels, is not its own clean self"
+
+    gallery: Any = None
+    classes: Any = None
+    leaves_itself_out: bool = False
+
+    def among(self, gallery: Tensor, classes: NDArray[np.int64] | None = None) -> Task:
+        vectors = _unit(gallery).nan_to_num()
+        # Exact copies cannot be told apart, so either will do.
+        own = vectors.unique(dim=0, return_inverse=True)[1]  # type: ignore[no-untyped-call,unused-ignore]
+        return Embedding(vectors, own if classes is None else own.new_tensor(classes), classes is not None)
+
+    def targets(self, outputs: Tensor, labels: Tensor | None, positions: NDArray[np.int64]) -> Tensor:
+        targets: Tensor = self.classes.new_tensor(positions)[:, None].repeat(1, 2)
+        targets[:, 0] = self.classes[positions]
+        return targets
+
+    def predict(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor:
+        assert targets is not None
+        answers: Tensor = self.classes[self._similarities(outputs, targets).argmax(1)]
+        return answers.masked_fill(~outputs.isfinite().all(1), NO_ANSWER)
+
+    def confidence(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The cosine to the image's own clean self."""
+        cosines: Tensor = (_unit(outputs) * self.gallery[targets[:, 1]]).sum(1)
+        return cosines.nan_to_num().clamp(max=1)
+
+    def keeps(self, answers: Answers, targets: Answers) -> NDArray[np.bool_]:
+        return np.asarray(answers == (targets[:, 0] if targets.ndim > 1 else targets))
+
+    def margin(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        similarities, is_own = self._similarities(outputs, targets), self.classes == targets[:, :1]
+        return similarities.where(is_own, -1).amax(1) - similarities.where(~is_own, -1).amax(1)
+
+    def divergence(self, outputs: Tensor, teacher: Tensor) -> Tensor:
+        return _DISTANCE_WEIGHT * (1 - (_unit(outputs) * _unit(teacher)).sum(1))
+
+    def in_words(self, answer: Any, target: Any, titles: Sequence[str]) -> str:
+        if self.leaves_itself_out:
+            return f"nearest to {title_of(answer, titles)}"
+        return "finds itself" if answer == target[0] else "finds another image"
+
+    def further_figures(
+        self, answers: Answers, clean: Answers, confidences: Answers, labels: Answers | None, weights: Weights
+    ) -> dict[str, NDArray[np.float64]]:
+        return {"cosine distance moved": weights @ (1 - confidences) / weights.sum(1).clip(min=1)}
+
+    def _similarities(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        similarities: Tensor = _unit(outputs) @ self.gallery.T
+        return similarities.scatter(1, targets[:, 1:], -math.inf) if self.leaves_itself_out else similarities
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors / vectors.square().sum(1, keepdim=True).clamp(min=1e-24).sqrt()
