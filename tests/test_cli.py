@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import timm
 import torch
 from toys import write_color_folders
 
@@ -60,17 +59,6 @@ def test_train_harden_and_audit_the_folder(cli, colors, tmp_path):
     output = cli("harden", tmp_path / "m", colors, "--method", "shield", "--epochs", 1, "--out", tmp_path / "h")
     cli(*shlex.split(output.splitlines()[-1])[1:-1], tmp_path / "run", "--attack", "bgr")
     assert tintproof.load_report(tmp_path / "run").provenance.model.shield
-
-
-def test_the_demo_shows_before_and_after(cli, tmp_path, monkeypatch):
-    """With a tiny stand-in for the download."""
-    create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **_: create("test_resnet").eval())
-    monkeypatch.setattr("tintproof.cli.demo.TRIALS", 2)
-    output = cli("demo", "--out", tmp_path)
-    assert "4 images without labels" in output
-    assert "resnet18.a1_in1k as published" in output.splitlines()
-    assert all((tmp_path / page).exists() for page in ("before/report.html", "shielded/audits/compare.html"))
 
 
 @pytest.mark.parametrize(

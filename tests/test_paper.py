@@ -145,7 +145,7 @@ def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, mon
                 budget=job.budget.model_copy(update=changes),
                 recipe=job.recipe.model_copy(update=recipe),
             )
-            for job in plan_jobs(*choices)
+            for job in plan_jobs(*choices, **options)
         ]
 
     monkeypatch.setattr(reproducing, "plan_jobs", tiny_jobs)

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 
 import tintproof
-from tintproof.cli.demo import PHOTOS
 from tintproof.color.whitening import OPPONENT, fit_whitening
 from tintproof.data.decoding import decode
+from tintproof.demo import PHOTOS
 from tintproof.models.front_end import shipped_shield
 from tintproof.models.shield import SHIPPED_SHIELD, thumbnail
 

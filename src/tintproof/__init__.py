@@ -1,4 +1,4 @@
-"""Find out whether an image classifier breaks when colors shift, see where, and fix it."""
+"""Find out whether a vision model breaks when colors shift, see where, and fix it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tintproof.perturbing import perturb as perturb
     from tintproof.report.comparison import compare as compare
     from tintproof.report.gate import gate as gate
-    from tintproof.report.record import Report as Report
+    from tintproof.report.result import Report as Report
     from tintproof.report.run_folder import load_report as load_report
     from tintproof.runtime.progress import Progress as Progress
     from tintproof.runtime.randomness import Draws as Draws
@@ -42,7 +42,7 @@ _HOMES = {
     "Progress": "runtime.progress",
     "RandomCCP": "transforms",
     "Recipe": "defense.recipe",
-    "Report": "report.record",
+    "Report": "report.result",
     "Search": "attacks",
     "Sweep": "attacks",
     "audit": "auditing.audit",

@@ -23,8 +23,10 @@ from tintproof.models.loading import Model, load_model
 from tintproof.options import Running, Selection, read_options
 from tintproof.report.gate import Limits
 from tintproof.report.limits import Share, read_share
+from tintproof.report.portraits import MOST_PORTRAITS
 from tintproof.report.precision import PrecisionTarget
-from tintproof.report.record import DataInfo, EngineInfo, Invocation, ModelInfo, Provenance, Report, Settings
+from tintproof.report.record import DataInfo, EngineInfo, Invocation, ModelInfo, Provenance, Settings
+from tintproof.report.result import Report
 from tintproof.report.rows import RowReader, join_rows
 from tintproof.report.run_folder import ROWS, RUN_FOLDER, rows_digest, write_report
 from tintproof.report.scoring import score
@@ -139,6 +141,8 @@ def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions)
         report = ranks.from_leader(conclude)
         if out and ranks.leads:
             write_report(report, draft)
+        if ranks.leads:
+            report.with_rows((out or draft) / ROWS, keep=out is None)
     journal.discard()
     return report
 
@@ -223,7 +227,7 @@ def _plans(
                 f"{key} learns from a classifier's loss, and this is {model.task.name}. Choose other attacks."
             )
         looks: tuple[int, ...] = full_sample(attack, len(images))
-        if key in economical and (attack.sample_size or not target):
+        if key in economical and len(images) > MOST_PORTRAITS and (attack.sample_size or not target):
             looks = economical_looks(attack, len(images), limits.apply_to(*names[key]), are_large)
         plans[key] = Plan.of(attack, looks, shifts.trials, target.matrices if target else 0)
     return plans

@@ -1,6 +1,6 @@
 """What happens to a batch: predict on it clean, shift it, predict again, and write rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,8 @@ from tintproof.color.difference import mean_difference
 from tintproof.color.pixels import to_float
 from tintproof.color.signatures import signatures_of
 from tintproof.models.engines import Engine
+from tintproof.report.portraits import MOST_PORTRAITS
+from tintproof.report.record import Portrait, Step
 from tintproof.report.rows import CLEAN, SCHEMA, new_rows
 from tintproof.report.statistics import Indices
 from tintproof.runtime.memory import MicroBatches
@@ -78,6 +80,8 @@ class Evaluator:
         self._rows.append(rows)
         self._tally.counts["gray images"] += _count_gray(batch.pixels)
         self._progress.advance(len(batch))
+        if len(self._spec.images) <= MOST_PORTRAITS:
+            self._begin_portraits(batch.ids, clean, labels)
         levels = count_levels(batch.pixels) if conditions else []
         for key, passes in conditions.items():
             self._tally.count_before(key, levels)
@@ -101,6 +105,21 @@ class Evaluator:
         task = self._engine.model.task
         answers, confidences = task.predict(outputs, targets), task.confidence(outputs, targets)
         return Seen(pixels, answers.cpu().numpy(), confidences.cpu().numpy(), targets)
+
+    def _begin_portraits(self, ids: Sequence[str], clean: Seen, labels: Answers | None) -> None:
+        task, titles = self._engine.model.task, self._spec.classes
+        for row, image_id in enumerate(ids):
+            label = titles[labels[row]] if labels is not None and labels.ndim == 1 else None
+            view = clean.view(row, task, titles)
+            self._tally.portraits[image_id] = Portrait(image_id=image_id, label=label, clean=view, steps=[])
+
+    def _add_steps(self, key: str, strength: str | None, ids: Sequence[str], clean: Seen, attacked: Seen) -> None:
+        task, distances = self._engine.model.task, mean_difference(clean.pixels, attacked.pixels).tolist()
+        kept = task.keeps(attacked.predictions, clean.predictions).tolist()
+        for row, image_id in enumerate(ids):
+            view = attacked.view(row, task, self._spec.classes)
+            step = Step(**dict(view), attack=key, strength=strength, delta_e=distances[row], changed=not kept[row])
+            self._tally.portraits[image_id].steps.append(step)
 
     def _attack(self, key: str, number: int, batch: Batch, clean: Seen, labels: Answers | None) -> None:
         plan, attack, task = self._spec.plans[key], self._attacks[key], self._engine.model.task
@@ -128,6 +147,8 @@ class Evaluator:
                 "parameters": None if parameters is None else parameters.float().numpy(),
             }
             self._rows.append(new_rows(key, ids, **columns))
+            if self._tally.portraits and (plan.attack.levels() or number == 0):
+                self._add_steps(key, level.label if level and plan.attack.levels() else None, ids, original, attacked)
             self._tally.count_after(key, number if level else 0, count_levels(attacked.pixels))
 
         # An image counts against a search only if it is right when clean, so the others are recorded as they are.

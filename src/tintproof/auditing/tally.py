@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from tintproof.auditing.pictures import thumbnail_jpeg
-from tintproof.report.record import Example, Finding, Histogram, View
+from tintproof.report.record import Example, Finding, Histogram, Portrait, View
 from tintproof.report.spec import Observations
 from tintproof.report.statistics import Indices
 from tintproof.runtime.randomness import Draws
@@ -39,6 +39,15 @@ class Seen(NamedTuple):
             return self
         return Seen(self.pixels[rows], self.predictions[rows], self.confidences[rows], self.targets[rows])
 
+    def view(self, row: int, task: Task, titles: Sequence[str]) -> View:
+        answer = self.predictions[row]
+        boxes = [(box, title_of(label, titles)) for box, label in task.outlines(answer)]
+        return View(
+            prediction=task.in_words(answer, self.targets[row].cpu().numpy(), titles),
+            confidence=float(self.confidences[row]),
+            jpeg_base64=thumbnail_jpeg(self.pixels[row], boxes if task is DETECTION else None),
+        )
+
 
 class Tally(BaseModel):
     """Tallies add up to the same in any order. So the examples are those with the lowest random keys."""
@@ -47,9 +56,11 @@ class Tally(BaseModel):
     before: dict[str, Levels] = Field(default_factory=dict)
     after: dict[str, dict[int, Levels]] = Field(default_factory=dict)
     examples: dict[str, dict[int, Example]] = Field(default_factory=dict)
+    portraits: dict[str, Portrait] = Field(default_factory=dict)
 
     def add(self, other: "Tally") -> None:
         self.counts.update(other.counts)
+        self.portraits |= other.portraits
         for key, levels in other.before.items():
             self.count_before(key, levels)
             for strength, after in other.after[key].items():
@@ -69,6 +80,7 @@ class Tally(BaseModel):
             findings=findings,
             gray_images=self.counts["gray images"],
             examples={key: [each for _, each in sorted(self.examples.get(key, {}).items())] for key in self.before},
+            portraits=[each for _, each in sorted(self.portraits.items())],
             histograms_before={key: _as_histogram(levels) for key, levels in self.before.items()},
             histograms_after={
                 key: {strength: _as_histogram(levels) for strength, levels in strengths.items()}
@@ -81,8 +93,7 @@ class Gallery:
     """A seeded sample of the images that one attack broke, each at the mildest shift that broke it."""
 
     def __init__(self, seed: int, attack: str, task: Task, class_titles: Sequence[str]) -> None:
-        self._seed, self._purpose, self._titles = seed, f"gallery/{attack}", class_titles
-        self._task = task
+        self._seed, self._purpose, self._about = seed, f"gallery/{attack}", (task, class_titles)
         self.kept: dict[int, Example] = {}
 
     def offer(
@@ -96,19 +107,10 @@ class Gallery:
             if key in self.kept and self.kept[key].delta_e <= distance:
                 continue
             if len(self.kept) < _EXAMPLES or key <= max(self.kept):
-                views = {"original": self._view(clean, row), "attacked": self._view(attacked, row)}
+                views = {"original": clean.view(row, *self._about), "attacked": attacked.view(row, *self._about)}
                 self.kept[key] = Example(image_id=ids[row], trial=int(trials[row]), delta_e=distance, **views)
             if len(self.kept) > _EXAMPLES:
                 del self.kept[max(self.kept)]
-
-    def _view(self, seen: Seen, row: int) -> View:
-        task, answer = self._task, seen.predictions[row]
-        boxes = [(box, title_of(label, self._titles)) for box, label in task.outlines(answer)]
-        return View(
-            prediction=task.in_words(answer, seen.targets[row].cpu().numpy(), self._titles),
-            confidence=float(seen.confidences[row]),
-            jpeg_base64=thumbnail_jpeg(seen.pixels[row], boxes if task is DETECTION else None),
-        )
 
 
 def count_levels(pixels: Tensor) -> Levels:

@@ -18,7 +18,7 @@ app = typer.Typer(
 
 @app.callback()
 def _root(version: Version = False) -> None:
-    """Find out whether an image classifier breaks when colors shift, see where, and fix it."""
+    """Find out whether a vision model breaks when colors shift, see where, and fix it."""
 
 
 _COMMANDS: tuple[Callable[..., None], ...] = (

@@ -1,4 +1,4 @@
-"""A first look: a real model, bundled photos, before and after the shipped shield."""
+"""The whole story, with no download: a model is trained, breaks under a lamp, is hardened, and is audited again."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,34 +8,55 @@ from typer import Option
 import tintproof
 from tintproof.cli import options as o
 from tintproof.cli.console import TerminalProgress, heading, say, show
+from tintproof.runtime.files import atomic_file, require_replaceable
 
-MODEL = "resnet18.a1_in1k"
-PHOTOS = Path(__file__).parent.parent / "assets" / "photos"
-TRIALS = 20
+_NOTE = (
+    "This model was just trained to tell which of four photos a view is from. The audited views are new to it, though "
+    "the photos are not."
+)
 
 
 def demo(
-    out: Annotated[Path, Option(metavar="FOLDER", help="Where the shielded model and the pages go.")] = Path(
-        "runs/demo"
-    ),
+    out: Annotated[Path, Option(metavar="FOLDER", help="Where the images, models and pages go.")] = Path("runs/demo"),
     overwrite: o.Overwrite = False,
     device: o.Device = "auto",
 ) -> None:
-    """Audit a real model on bundled photos, then shield it and audit again."""
-    from tintproof.report.run_folder import PAGE
-    from tintproof.report.terminal import comparison_view, report_view
+    """Train a small model on bundled photos, watch it break under a lamp, and fix it."""
+    from tintproof import demo as subject
+    from tintproof.report.commands import shell_line
+    from tintproof.report.page import comparison_page
+    from tintproof.report.run_folder import PAGE, is_comparison_page
 
-    model, before = tintproof.load_model(MODEL), out / "before"
-    options: dict[str, Any] = {"suite": "quick", "trials": TRIALS, "device": device, "overwrite": overwrite}
-    with TerminalProgress() as progress:
-        report = tintproof.audit(model, PHOTOS, before, progress=progress, **options)
-        result = tintproof.harden(model, out=out / "shielded", eval_data=PHOTOS, progress=progress, **options)
-    heading(f"{MODEL} as published")
-    show(report_view(report))
-    if result.comparison:
-        heading("The same model behind tintproof's shield")
-        show(comparison_view(result.comparison))
-    heading("Four photos show what a report holds. A verdict takes a few hundred.")
-    say(f"Report: {before / PAGE}")
-    say(f"Before and after: {result.page}")
-    say("Now try yours: tintproof audit MODEL DATA --out RUN")
+    views, model, hardened, before, after = (
+        out / name for name in ("views.zip", "model", "hardened", "before", "after")
+    )
+    require_replaceable(page := out / "demo.html", is_comparison_page, overwrite)
+    subject.write_views(views, overwrite)
+    with _QuietProgress() as progress:
+        options: dict[str, Any] = {"device": device, "overwrite": overwrite, "progress": progress}
+        auditing = {"suite": "camera", "split": "test", "full_budget": True, "engine": "plain", **options}
+
+        heading("1. Training a small model on views of four photos")
+        tintproof.train(subject.ARCHITECTURE, views, model, defense="none", **subject.TRAINING, **options)
+
+        heading("2. Auditing it")
+        show(tintproof.audit(model, views, before, **auditing).verdict.headline)
+
+        heading("3. Hardening it against what the audit found")
+        result = tintproof.harden(model, views, out=hardened, from_run=before, **subject.HARDENING, **options)
+        say(f"The result is {result.choice}, in front of the untouched model.")
+
+        heading("4. Auditing it again, on the same views")
+        show(tintproof.audit(hardened, views, after, **auditing).verdict.headline)
+
+    with atomic_file(page) as draft:
+        draft.write_text(comparison_page(tintproof.compare(before, after), _NOTE), "utf-8")
+    heading(f"Before and after, with pictures: {page}")
+    say(f"The full reports: {before / PAGE} and {after / PAGE}")
+    say("Try every attack on it, and then put in your own model and photos:")
+    say(f"  {shell_line('audit', model, views, '--out', out / 'again')}")
+
+
+class _QuietProgress(TerminalProgress):
+    def note(self, text: str) -> None:
+        """How each job is set up would bury the story."""

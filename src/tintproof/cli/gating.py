@@ -20,9 +20,8 @@ def gate(
     ] = None,
 ) -> None:
     """Pass or fail a finished run. Exits with 0 if it passes, 1 if it fails, 3 if the evidence does not decide."""
-    from tintproof.report.gate_summary import markdown
+    from tintproof.report.gate_summary import gate_view, markdown
     from tintproof.report.run_folder import GATE_SUMMARY, is_gate_summary, run_folder
-    from tintproof.report.terminal import gate_view
 
     if summary and summary.exists() and summary.stat().st_size:
         require_replaceable(summary, is_gate_summary, overwrite=True)

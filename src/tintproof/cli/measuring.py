@@ -68,7 +68,7 @@ def audit(
             progress=progress,
             **reading.keywords() | labels.keywords() | attacking.keywords() | gating.limits() | running.keywords(),
         )
-        progress.finish(report_view(report))
+        progress.finish(report_view(report, report.verdict))
     say(f"Report: {out / PAGE}")
     if gating and is_leader():
         gate(out, gating)
@@ -103,6 +103,12 @@ def perturb(
     attack: Annotated[str, o.option("Attacks", "The attack, with any settings.", metavar="NAME")] = "ccp-variable",
     scale: o.Scale = None,
     bias: o.Bias = None,
+    broken_in: Annotated[
+        Path | None, o.option("Attacks", "Write only the images that --attack broke in this run.", metavar="RUN")
+    ] = None,
+    strength: Annotated[
+        str | None, o.option("Attacks", "Only those broken at this one, as '3000 K'.", metavar="TEXT")
+    ] = None,
     trial: Annotated[int, o.option("Attacks", "Use the draws of this trial of an audit.", metavar="N")] = 0,
     reading: DataOptions,
     seed: o.Seed = 0,
@@ -117,6 +123,8 @@ def perturb(
             scale=scale,
             bias=bias,
             trial=trial,
+            broken_in=broken_in,
+            strength=strength,
             seed=seed,
             workers=workers,
             overwrite=overwrite,

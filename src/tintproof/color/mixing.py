@@ -1,5 +1,6 @@
 """Color Channel Perturbation: equations 1-3 of Kantipudi, Dubey and Chakraborty."""
 
+import itertools
 import math
 from typing import Any, TypeVar, cast
 
@@ -9,12 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from torch import Tensor
 
-from tintproof.color.pixels import affine, is_in_unit_range
+from tintproof.color.pixels import affine, is_in_unit_range, to_float, to_uint8
 from tintproof.errors import InputError
 
 Images = TypeVar("Images", bound=Tensor | NDArray[Any] | Image.Image)
 
-_PIXELS_AT_ONCE = 2**16
+_VALUES_AT_ONCE, _PIXELS_TOGETHER = 3 * 2**14, 4
 
 
 def mix(images: Images, weights: Tensor | ArrayLike, scale: float = 2, bias: float = 0) -> Images:
@@ -59,24 +60,37 @@ def _mix_tensor(images: Tensor, weights: Tensor, scale: float, bias: float) -> T
 
 
 def _mix_levels(pixels: Tensor, weights: Tensor, scale: float, bias: float) -> Tensor:
-    """The same in 0..255, on as many images at a time as stay in a CPU's cache."""
-    result, count = _like(pixels), math.prod(pixels.shape[:-3])
-    area = pixels.shape[-2] * pixels.shape[-1]
-    matrices = (weights.detach().to(pixels.device, torch.float32) * (scale / 3)).expand(*pixels.shape[:-3], 3, 3)
-    step = max(1, _PIXELS_AT_ONCE // max(1, area) if pixels.is_cpu else count)
-    planes = (pixels.reshape(count, 3, area), matrices.reshape(count, 3, 3), result.view(count, 3, area))
-    # Reused, because fresh memory costs more than the arithmetic.
-    buffers = [
-        pixels.new_empty((min(step, count), 3, area), dtype=kind)
-        for kind in (torch.float32, torch.float32, torch.int32)
-    ]
-    offset = buffers[0].new_tensor(bias + 0.5)  # Half a level more, so that the cast rounds.
-    for source, matrix, target in zip(*(each.split(step) for each in planes), strict=True):
-        colors, mixed, levels = (buffer[: len(source)] for buffer in buffers)
-        torch.addcmul(offset, matrix[..., :1], colors.copy_(source)[:, :1], out=mixed)
-        mixed.addcmul_(matrix[..., 1:2], colors[:, 1:2]).addcmul_(matrix[..., 2:], colors[:, 2:])
-        target.copy_(levels.copy_(mixed.clamp_(0, 255)))  # By way of int32, which is faster than straight from float.
+    """On a CPU, by NumPy's matrix product, whose precision no setting of torch's can lower."""
+    if not pixels.is_cpu:
+        return _like(pixels).copy_(to_uint8(mix_floats(to_float(pixels), weights.detach(), scale, bias)))
+    result = _like(pixels)
+    if not result.numel():
+        return result
+    scaled = weights.detach().cpu().float().numpy() * np.float32(scale / 3)
+    matrices = np.broadcast_to(scaled, (*pixels.shape[:-3], 3, 3)).reshape(-1, 3, 3)
+    # A product over three interleaved values is slow. So a few pixels at a time count as one, with more channels.
+    together = 1 if result.is_contiguous() else math.gcd(_PIXELS_TOGETHER, pixels.shape[-2] * pixels.shape[-1])
+    if together > 1:
+        matrices = np.kron(np.eye(together, dtype=np.float32), matrices)
+    sources, targets = (_as_columns(each, together) for each in (pixels, result))
+
+    # As much at a time as stays in the cache, in reused buffers that keep the order of the bytes.
+    step, width = max(1, _VALUES_AT_ONCE // targets[0].size), _VALUES_AT_ONCE // targets.shape[1]
+    buffers = [np.empty_like(targets[:step, :, :width], np.float32) for _ in range(2)]
+    for first, start in itertools.product(range(0, len(targets), step), range(0, targets.shape[2], width)):
+        part = np.s_[first : first + step, :, start : start + width]
+        colors, mixed = (each[: len(targets) - first, :, : targets.shape[2] - start] for each in buffers)
+        colors[...] = sources[part]
+        np.matmul(matrices[first : first + step], colors, out=mixed)
+        mixed += bias + 0.5  # Half a level more, so that the cast rounds.
+        targets[part] = mixed.clip(0, 255, out=mixed)
     return result
+
+
+def _as_columns(pixels: Tensor, together: int) -> NDArray[np.uint8]:
+    """`(images, 3 * together, columns)`, as a view wherever the layout allows."""
+    count = math.prod(pixels.shape[:-3])
+    return np.moveaxis(pixels.numpy(), -3, -1).reshape(count, -1, 3 * together).swapaxes(1, 2)
 
 
 def _like(pixels: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ from tintproof.models.storing import record_files, write_model
 from tintproof.options import read_options
 from tintproof.report.changes import Comparison
 from tintproof.report.comparison import compare
-from tintproof.report.page import comparison_page
+from tintproof.report.page import comparison_page, in_a_frame
 from tintproof.report.publishing import publish_run
 from tintproof.report.record import FieldInfo
 from tintproof.report.run_folder import COMPARISON_PAGE, REPORT, run_folder
@@ -67,6 +67,16 @@ class Hardened:
     trials: list[Trial] = field(default_factory=list)
     comparison: Comparison | None = None
     page: Path | None = None
+
+    @property
+    def summary(self) -> str:
+        return " ".join([f"The result is {self.choice}.", self.note, *self.remarks])
+
+    def __repr__(self) -> str:
+        return f"{self.summary}\n{self.comparison}" if self.comparison else self.summary
+
+    def _repr_html_(self) -> str | None:
+        return in_a_frame(comparison_page(self.comparison, self.summary)) if self.comparison else None
 
 
 def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: Any) -> Hardened:
@@ -216,8 +226,9 @@ class _Job:
             runs = [self._draft / AUDITS / name for name in ("before", "after")]
             for run in runs:
                 publish_run(audits.folder / run.name, run)
-            note = " ".join([f"The result is {result.choice}.", result.note, *result.remarks])
-            (self._draft / AUDITS / COMPARISON_PAGE).write_text(comparison_page(compare(*runs), note), "utf-8")
+            (self._draft / AUDITS / COMPARISON_PAGE).write_text(
+                comparison_page(compare(*runs), result.summary), "utf-8"
+            )
         shutil.rmtree(self._scratch)
         record_files(self._draft)
 

@@ -21,7 +21,7 @@ from tintproof.options import Selection
 from tintproof.report.changes import Comparison
 from tintproof.report.comparison import compare
 from tintproof.report.gate import Limits
-from tintproof.report.record import Report
+from tintproof.report.result import Report
 from tintproof.runtime.devices import full_precision
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.ranks import Ranks

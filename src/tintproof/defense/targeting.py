@@ -15,7 +15,7 @@ from tintproof.defense.threat import Threat
 from tintproof.errors import InputError, NoSafeModel
 from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier
-from tintproof.report.record import Report
+from tintproof.report.result import Report
 from tintproof.report.run_folder import load_report
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
 from tintproof.attacks.catalog import Shifts
-from tintproof.report.record import Report
+from tintproof.report.result import Report
 from tintproof.report.tolerance import tolerated
 from tintproof.runtime.randomness import Draws
 

@@ -5,7 +5,7 @@ from matplotlib.ticker import PercentFormatter
 
 from tintproof.paper.figures import Picture
 from tintproof.paper.pairs import strength
-from tintproof.report.record import Report
+from tintproof.report.result import Report
 
 # Okabe and Ito's colors, with shapes for print.
 _STYLES = (("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"))

@@ -9,7 +9,8 @@ from tintproof.paper.study import DEFENSES, plan_jobs, study
 from tintproof.paper.study_folder import StudyFolder
 from tintproof.report.changes import Comparison
 from tintproof.report.comparison import compare
-from tintproof.report.record import AttackResult, Report
+from tintproof.report.record import AttackResult
+from tintproof.report.result import Report
 from tintproof.report.run_folder import load_report
 
 FROM_SCRATCH = "(from scratch)"

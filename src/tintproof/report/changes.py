@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 from pydantic import Field
 
 from tintproof.report.figures import count, percent, points, span
-from tintproof.report.record import Interval, Provenance, Record
+from tintproof.report.record import Example, Interval, Provenance, Record, Verdict, View
 from tintproof.report.tolerance import Tone
+from tintproof.runtime.text import plain
 
 _MOST_NAMED = 3
 
@@ -34,6 +35,15 @@ class Change(Record):
     joint_ci95: Interval  # Holds at once for all of a sweep's strengths, or for all classes.
 
 
+class Retest(Record):
+    """An image that broke the first model, and what the second makes of it under the same shift."""
+
+    condition: str
+    example: Example
+    after: View
+    is_fixed: bool
+
+
 class Comparison(Record):
     before: Provenance = Field(repr=False)
     after: Provenance = Field(repr=False)
@@ -49,6 +59,19 @@ class Comparison(Record):
     attacks: dict[str, Change]
     levels: dict[str, dict[str, Change]] = Field(repr=False)
     unpaired: list[str]
+    verdicts: tuple[Verdict, Verdict] = Field(repr=False)
+    retests: list[Retest] = Field(repr=False)
+
+    def __repr__(self) -> str:
+        summary = summary_of_change(self)
+        return "\n".join(plain(line).plain for line in (summary.headline, *summary.details))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from tintproof.report.page import comparison_page, in_a_frame  # They are views of this module.
+
+        return in_a_frame(comparison_page(self))
 
     def tone_of(self, change: Change) -> Tone:
         """Good or bad only if the interval excludes zero."""
@@ -78,8 +101,9 @@ def summary_of_change(comparison: Comparison) -> Summary:
 
     def where(tone: Tone) -> list[str]:
         names = list(comparison.conditions_that(tone))
-        rest = f"; and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        under = [f"under {'; '.join(names[:_MOST_NAMED])}{rest}"] if names else []
+        named = _MOST_NAMED if tone == "bad" or len(names) <= _MOST_NAMED else 1
+        rest = f", and {len(names) - named} more" if len(names) > named else ""
+        under = [f"under {'; '.join(names[:named])}{rest}"] if names else []
         return ["on clean images", *under] if clean == tone else under
 
     harmed, helped = where("bad"), where("good")

@@ -10,7 +10,9 @@ from tintproof.errors import InputError
 from tintproof.report.changes import Change, Comparison
 from tintproof.report.outcomes import Outcomes
 from tintproof.report.publishing import hashed_id
-from tintproof.report.record import AttackResult, Report
+from tintproof.report.record import AttackResult
+from tintproof.report.result import Report
+from tintproof.report.retests import retests
 from tintproof.report.rows import RowReader
 from tintproof.report.run_folder import load_report, open_rows
 from tintproof.report.statistics import Estimate, Indices, rate
@@ -88,6 +90,8 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
         clean_answers_changed_ci95=changed and changed.interval,
         attacks=attacks,
         levels=levels,
+        verdicts=(first.report.verdict, second.report.verdict),
+        retests=retests(first.report, second.report, second.rows, pairs),
         unpaired=[key for key in first.report.attacks if key not in pairs]
         + [key for key in second.report.attacks if key not in pairs.values()],
     )

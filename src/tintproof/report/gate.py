@@ -8,7 +8,8 @@ from tintproof.errors import InputError
 from tintproof.report.changes import Change
 from tintproof.report.comparison import compare
 from tintproof.report.limits import Limit, LimitChoice, Share, read_share
-from tintproof.report.record import INTERVALS, Accuracy, Finding, Interval, Measured, Report, Scores
+from tintproof.report.record import INTERVALS, Accuracy, Finding, Interval, Measured, Scores
+from tintproof.report.result import Report
 from tintproof.report.run_folder import load_report, require_own_rows
 from tintproof.report.statistics import images_needed
 from tintproof.report.tolerance import class_limit, tone_of_class

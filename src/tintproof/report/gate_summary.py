@@ -1,10 +1,16 @@
-"""A gate's decision in words and in Markdown, for a CI page."""
+"""A gate's decision in words, for a terminal, and in Markdown for a CI page."""
 
 import re
 
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+
 from tintproof.report.figures import count, points, span
 from tintproof.report.gate import Check, Decision
+from tintproof.report.terminal import finding_lines
 from tintproof.runtime.files import public_name
+from tintproof.runtime.text import plain
 
 HEADERS = ("Attack", "Measure", "Value", "95% interval", "Limit", "Images", "Result")
 
@@ -39,6 +45,18 @@ def cells(check: Check) -> tuple[str, ...]:
     limit = f"{'<=' if check.ceiling else '>='} {points(check.limit)}"
     measure = check.measure.replace("_", " ")
     return check.subject, measure, points(check.value), span(check.ci95), limit, f"{check.images:,}", check.outcome
+
+
+def gate_view(decision: Decision) -> RenderableType:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for header in HEADERS:
+        table.add_column(header, overflow="fold")
+    styles = {"passed": "green", "undecided": "yellow", "failed": "red"}
+    for check in decision.checks:
+        *figures, outcome = cells(check)
+        table.add_row(*map(plain, figures), plain(outcome, styles[outcome]))
+    lead = plain(headline(decision), f"bold {styles[decision.outcome]}")
+    return Group("", table, "", *finding_lines(decision.findings), lead)
 
 
 def markdown(decision: Decision) -> str:

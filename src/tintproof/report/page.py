@@ -1,12 +1,15 @@
 """Reports and comparisons as self-contained HTML pages."""
 
+import html
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tintproof.errors import typed
 from tintproof.report import figures
 from tintproof.report.changes import Comparison, summary_of_change
 from tintproof.report.charts import Axis, Curve, histogram_lines, level_of, search_curve, sweep_curve
-from tintproof.report.record import AttackResult, ClassScores, Report
+from tintproof.report.portraits import along_sweeps, condition_of, mildest_flip
+from tintproof.report.record import AttackResult, ClassScores, Figures, Verdict
 from tintproof.report.tolerance import tone_of
 from tintproof.report.verdict import SCOPE_TITLES, by_scope
 from tintproof.report.wording import field_shift
@@ -38,7 +41,16 @@ def render(template: str, **values: object) -> str:
     return _templates.get_template(template).render(values)
 
 
-def report_page(report: Report) -> str:
+def in_a_frame(page: str) -> str:
+    """For a notebook, whose own styles must not mix with the page's."""
+    style = "width:100%;height:44rem;border:0;resize:vertical"
+    return f'<iframe title="tintproof" sandbox style="{style}" srcdoc="{html.escape(page)}"></iframe>'
+
+
+def report_page(report: Figures, verdict: Verdict) -> str:
+    if report.portraits:
+        helpers = {"along_sweeps": along_sweeps, "condition_of": condition_of, "mildest_flip": mildest_flip}
+        return render("portraits.html", report=report, verdict=verdict, **helpers)
     groups, results = by_scope(report), report.attacks.items()
     closeups = {key: _hardest_hit(result) for group in groups.values() for key, result in _worst_first(group)}
     shift = report.field.shift if report.field and not report.field.other_differences else None
@@ -49,7 +61,7 @@ def report_page(report: Report) -> str:
         "report.html",
         report=report,
         task=TASKS[report.task],
-        verdict=report.verdict,
+        verdict=verdict,
         groups={SCOPE_TITLES[name]: group for name, group in groups.items()},
         axis=Axis.around(intervals),
         sweeps=sweeps,

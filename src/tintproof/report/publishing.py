@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tintproof.report.record import AttackResult, Figures, Invocation, Provenance
+from tintproof.report.result import Report
 from tintproof.report.rows import CLEAN, SCHEMA, read_rows, write_rows
 from tintproof.report.run_folder import ROWS, load_report, open_rows, rows_digest, write_report
-from tintproof.report.verdict import with_verdict
 from tintproof.runtime.files import public_name
 
 
@@ -35,8 +35,8 @@ def publish_run(run: Path, folder: Path) -> None:
     field = report.field and report.field.model_copy(
         update={"source": public_name(report.field.source), "pictures": None}
     )
-    figures = Figures(**dict(report) | {"attacks": attacks, "field": field, "provenance": provenance})
-    write_report(with_verdict(figures), folder)
+    figures = Figures(**dict(report) | {"attacks": attacks, "field": field, "portraits": [], "provenance": provenance})
+    write_report(Report.of(figures), folder)
 
 
 def _without_images(result: AttackResult) -> AttackResult:

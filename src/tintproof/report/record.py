@@ -137,6 +137,24 @@ class Example(Record):
     attacked: View
 
 
+class Step(View):
+    """One image under one strength of a shift."""
+
+    attack: str
+    strength: str | None
+    delta_e: float
+    changed: bool
+
+
+class Portrait(Record):
+    """One of a handful of images, with its answer under every shift."""
+
+    image_id: str
+    label: str | None
+    clean: View
+    steps: list[Step]
+
+
 class Destination(Record):
     """A class that changed answers became, and its share of all `flips`."""
 
@@ -373,6 +391,7 @@ class Figures(Record):
     clean: CleanResult
     attacks: dict[str, AttackResult]
     field: FieldInfo | None = None
+    portraits: list[Portrait] = []  # Only where there are too few images for statistics.
     provenance: Provenance
 
     @property
@@ -382,9 +401,3 @@ class Figures(Record):
     @property
     def score_name(self) -> str:
         return TASKS[self.task].score_name
-
-
-class Report(Figures):
-    """The result of an audit. The terminal table, the page and the gate are views of it."""
-
-    verdict: Verdict

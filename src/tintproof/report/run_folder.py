@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tintproof.errors import InputError
 from tintproof.report.page import report_page
-from tintproof.report.record import SCHEMA_VERSION, Figures, Report
+from tintproof.report.record import SCHEMA_VERSION, Figures
+from tintproof.report.result import Report
 from tintproof.report.rows import RowReader
-from tintproof.report.verdict import with_verdict
 from tintproof.runtime.files import PathLike, is_signed
 from tintproof.runtime.output_folders import FolderFormat, finish_interrupted_write
 from tintproof.runtime.reading import read_stored
@@ -38,7 +38,7 @@ RUN_FOLDER = FolderFormat("run", REPORT, _recorded_files)
 
 
 def write_report(report: Report, folder: Path) -> None:
-    (folder / PAGE).write_text(report_page(report), "utf-8")
+    (folder / PAGE).write_text(report_page(report, report.verdict), "utf-8")
     (folder / REPORT).write_text(report.model_dump_json(indent=1), "utf-8", newline="\n")
 
 
@@ -53,7 +53,8 @@ def load_report(run: PathLike) -> Report:
     path = run_folder(run) / REPORT
     if not path.is_file():
         raise InputError(f"{run} is not a finished run: it has no {REPORT}. Give a folder that audit wrote.")
-    return with_verdict(read_stored(path, Figures, "Restore it, or audit again with --overwrite.", SCHEMA_VERSION))
+    figures = read_stored(path, Figures, "Restore it, or audit again with --overwrite.", SCHEMA_VERSION)
+    return Report.of(figures).with_rows(path.with_name(ROWS))
 
 
 def rows_digest(path: Path) -> str:

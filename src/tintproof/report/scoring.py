@@ -22,14 +22,13 @@ from tintproof.report.record import (
     Figures,
     Provenance,
     QueryScores,
-    Report,
     SearchResult,
     Spread,
 )
+from tintproof.report.result import Report
 from tintproof.report.rows import RowReader
 from tintproof.report.spec import Observations, ScoringSpec
 from tintproof.report.statistics import rate
-from tintproof.report.verdict import with_verdict
 from tintproof.tasks.base import title_of
 
 _MOST_DESTINATIONS = 5
@@ -42,7 +41,7 @@ def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance
     if spec.field and spec.field.other_differences:
         attacks["field"] = _unknown(attacks["field"])
     findings = [*observed.findings, *findings_in(spec, rows, clean, attacks, observed.gray_images)]
-    return with_verdict(
+    return Report.of(
         Figures(
             task=spec.task.name,
             images=clean.images,
@@ -50,6 +49,7 @@ def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance
             clean=clean,
             attacks=attacks,
             field=spec.field,
+            portraits=observed.portraits,
             provenance=provenance,
         )
     )

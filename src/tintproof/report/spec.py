@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tintproof.duplicates import Signatures
-from tintproof.report.record import Example, FieldInfo, Finding, Histogram, Kind, Randomness, Scope
+from tintproof.report.record import Example, FieldInfo, Finding, Histogram, Kind, Portrait, Randomness, Scope
 from tintproof.tasks import Task
 
 
@@ -47,5 +47,6 @@ class Observations:
     findings: list[Finding]
     gray_images: int
     examples: Mapping[str, list[Example]]
+    portraits: list[Portrait]
     histograms_before: Mapping[str, Histogram]
     histograms_after: Mapping[str, Mapping[int, Histogram]]  # For each strength.

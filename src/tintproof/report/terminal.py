@@ -1,27 +1,32 @@
 """Reports, comparisons and the gate for a terminal of 80 columns."""
 
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Iterator
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tintproof.report import gate_summary
 from tintproof.report.changes import Change, Comparison, summary_of_change
-from tintproof.report.figures import capitalized, points
-from tintproof.report.gate import Decision
-from tintproof.report.record import AttackResult, Finding, Interval, Report, Verdict
+from tintproof.report.figures import capitalized, percent, points, span
+from tintproof.report.portraits import along_sweeps
+from tintproof.report.record import AttackResult, Figures, Finding, Interval, Step, Verdict
 from tintproof.report.tolerance import tone_of_attack
 from tintproof.report.verdict import by_scope
 from tintproof.runtime.text import Unwrapped, plain
 
 _COLORS = {"good": "green", "unclear": "yellow", "bad": "red"}
-_MOST_CLASSES = 10
+_MOST_CLASSES, _MOST_IN_BRIEF, _LONGEST_LINE = 10, 16, 360
+_DECISIVE = ("field", "camera")
 
 
-def report_view(report: Report) -> RenderableType:
+def report_view(report: Figures, verdict: Verdict) -> RenderableType:
     """The verdict and the next step come first, and the evidence after them."""
+    doubts = finding_lines(finding for finding in report.findings if not finding.serious)
+    lead = Group(_lead(verdict), "", _bullets(verdict.details), *doubts, "")
+    if report.portraits:
+        return Group(lead, *_portraits(report))
     table = _table("Attack", *([f"{_short(report.score_name)} %", "Drop, points"] if report.labeled else ["Flipped %"]))
     if report.labeled:
         table.add_row("clean", _cell(report.clean.score, report.clean.ci95), "", f"{report.images:,}")
@@ -29,23 +34,40 @@ def report_view(report: Report) -> RenderableType:
         table.add_row(Text(scope.capitalize(), "bold"))
         for key, result in group.items():
             level = [_cell(result.score, result.ci95)] if report.labeled else []
-            harm = _cell(*result.harm, style=_COLORS[tone_of_attack(result)] if scope in ("field", "camera") else "")
+            harm = _cell(*result.harm, style=_COLORS[tone_of_attack(result)] if scope in _DECISIVE else "")
             table.add_row(_attack_name(key, result), *level, harm, f"{result.images:,}")
     spreads = [plain(line, "dim") for key, result in report.attacks.items() if (line := _spread(key, result))]
-    doubts = _findings(finding for finding in report.findings if not finding.serious)
-    return Group(_lead(report.verdict), "", _bullets(report.verdict.details), *doubts, "", table, "", *spreads)
+    return Group(lead, table, "", *spreads)
 
 
-def gate_view(decision: Decision) -> RenderableType:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for header in gate_summary.HEADERS:
-        table.add_column(header, overflow="fold")
-    styles = {"passed": "green", "undecided": "yellow", "failed": "red"}
-    for check in decision.checks:
-        *figures, outcome = gate_summary.cells(check)
-        table.add_row(*map(plain, figures), plain(outcome, styles[outcome]))
-    headline = plain(gate_summary.headline(decision), f"bold {styles[decision.outcome]}")
-    return Group("", table, "", *_findings(decision.findings), headline)
+def brief_text(report: Figures, verdict: Verdict) -> str:
+    """A report in a few lines of plain text."""
+    lines = [f"{report.images:,} images; {report.provenance.model.name}", verdict.headline, verdict.next_step]
+    lines = [textwrap.shorten(line, _LONGEST_LINE) for line in lines]
+    if report.clean.score is not None and report.clean.ci95:
+        lines.append(f"clean: {report.score_name} {percent(report.clean.score)} ({span(report.clean.ci95)})")
+    worst_first = sorted(report.attacks.items(), key=lambda item: (item[1].scope not in _DECISIVE, -item[1].harm[0]))
+    for key, result in worst_first[:_MOST_IN_BRIEF]:
+        harm, interval = result.harm
+        lines.append(f"{key:.40}: {'drop' if report.labeled else 'flips'} {points(harm)} ({span(interval)})")
+    if len(worst_first) > _MOST_IN_BRIEF:
+        lines.append(f"and {len(worst_first) - _MOST_IN_BRIEF} more in .table")
+    return "\n".join(plain(line).plain for line in lines)
+
+
+def _portraits(report: Figures) -> Iterator[RenderableType]:
+    for portrait in report.portraits:
+        grid = Table.grid(padding=(0, 1))
+        for key, steps in along_sweeps(report, portrait).items():
+            if report.attacks[key].scope in _DECISIVE or len(report.attacks) <= _MOST_CLASSES:
+                grid.add_row(plain(f" {key}"), Text(", ").join(map(_step, steps)))
+        yield Group(plain(portrait.image_id, "bold"), grid, "")
+
+
+def _step(step: Step) -> Text:
+    answer = f"{step.prediction} " if step.changed else ""
+    strength = plain(f"{step.strength}: " if step.strength else "", "dim")
+    return strength + plain(f"{answer}{step.confidence:.0%}", "red" if step.changed else "")
 
 
 def comparison_view(comparison: Comparison) -> RenderableType:
@@ -84,7 +106,7 @@ def _attack_name(key: str, result: AttackResult) -> Text:
     return plain(f" {key}") + plain(f" {result.sweep.worst_level.label}" if result.sweep else "", "dim")
 
 
-def _findings(findings: Iterable[Finding]) -> list[Text]:
+def finding_lines(findings: Iterable[Finding]) -> list[Text]:
     return [plain(f"{finding.message} {finding.remedy}", "yellow") for finding in findings]
 
 

@@ -7,7 +7,8 @@ from tintproof.report import wording
 from tintproof.report.commands import NextCommands
 from tintproof.report.field_verdict import led_by_the_field
 from tintproof.report.figures import count, percent, points, span
-from tintproof.report.record import AttackResult, Figures, Report, Scope, Scores, Verdict
+from tintproof.report.portraits import about_a_handful
+from tintproof.report.record import AttackResult, Figures, Scope, Scores, Verdict
 from tintproof.report.statistics import images_needed
 from tintproof.report.tolerance import (
     LEADING_SWEEPS,
@@ -40,11 +41,13 @@ def by_scope(report: Figures) -> dict[Scope, dict[str, AttackResult]]:
     return {scope: results for scope, results in groups.items() if results}
 
 
-def with_verdict(figures: Figures) -> Report:
+def verdict_of(figures: Figures) -> Verdict:
     verdict = _verdict(figures)
-    if "field" in figures.attacks and verdict.outcome != "invalid":
-        verdict = led_by_the_field(figures, verdict)
-    return Report(**dict(figures) | {"verdict": verdict})
+    if verdict.outcome == "invalid":
+        return verdict
+    if figures.portraits:
+        return about_a_handful(figures, verdict)
+    return led_by_the_field(figures, verdict) if "field" in figures.attacks else verdict
 
 
 def _verdict(report: Figures) -> Verdict:

@@ -65,7 +65,7 @@ class Embedding(Task):
         return _DISTANCE_WEIGHT * (1 - (_unit(outputs) * _unit(teacher)).sum(1))
 
     def in_words(self, answer: Any, target: Any, titles: Sequence[str]) -> str:
-        if self.leaves_itself_out:
+        if titles:
             return f"nearest to {title_of(answer, titles)}"
         return "finds itself" if answer == target[0] else "finds another image"
 
