@@ -61,7 +61,7 @@ def test_a_report_prints_briefly_and_displays_its_page(model, tmp_path):
 def test_broken_images_are_listed(report):
     assert report.broken(KEY, DARK) == sorted(f"bright/{number}.png" for number in range(30))
     assert (len(report.broken(KEY)), report.broken("bgr")) == (60, [])
-    with pytest.raises(InputError, match="has no strength 'dark'. It has '-2 stops'"):
+    with pytest.raises(InputError, match=r"has no strength 'dark'. It has '-2 stops'"):
         report.broken(KEY, "dark")
 
 

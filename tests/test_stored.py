@@ -42,7 +42,7 @@ def within(stored, loaded):
 def test_a_run_opens_whole_and_pairs_with_a_new_one(v1):
     report = load_report(v1 / "run")
     assert within(json.loads((v1 / "run/report.json").read_bytes()), report.model_dump(mode="json"))
-    assert report.verdict.headline in html.unescape(report_page(report))
+    assert report.verdict.headline in html.unescape(report_page(report, report.verdict))
     assert gate(v1 / "run", max_drop="5%").outcome == "failed"
     audit(color_model(), v1 / "images", v1 / "new", **AUDIT)
     assert [change.change for change in compare(v1 / "run", v1 / "new").attacks.values()] == [0, 0, 0]

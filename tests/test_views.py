@@ -64,7 +64,8 @@ def test_of_many_classes_only_those_that_lost_are_listed(run):
 
 
 def test_the_table_fits_80_columns_with_intervals_and_counts(model, colors):
-    table = printed(report_view(audit(model, colors, attacks="bgr")))
+    report = audit(model, colors, attacks="bgr")
+    table = printed(report_view(report, report.verdict))
     assert re.search(r"bgr +33\.3 \[17\.3, 52\.8\] +66\.7 \[.*\] +30", table)
 
 

@@ -13,7 +13,7 @@ from tintproof.runtime.randomness import Draws
 
 PHOTOS = Path(__file__).parent / "assets" / "photos"
 SCENES = {"astronaut": "astronaut.jpg", "cat": "chelsea.jpg", "coffee": "coffee.jpg", "rocket": "rocket.jpg"}
-VIEWS_OF_EACH = {"train": 50, "val": 20, "test": 75}
+VIEWS_OF_EACH = {"train": 50, "val": 20, "test": 150}
 
 ARCHITECTURE = "test_resnet"  # timm's smallest.
 TRAINING: dict[str, Any] = {
@@ -23,7 +23,7 @@ TRAINING: dict[str, Any] = {
 }
 HARDENING: dict[str, Any] = {
     "method": "shield",
-    "recipe": {"min_steps": 400, "max_steps": 400, "batch_size": 32},
+    "recipe": {"min_steps": 500, "max_steps": 500, "batch_size": 32},
     "eval_limit": 60,
 }
 

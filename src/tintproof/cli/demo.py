@@ -34,12 +34,12 @@ def demo(
     subject.write_views(views, overwrite)
     with _QuietProgress() as progress:
         options: dict[str, Any] = {"device": device, "overwrite": overwrite, "progress": progress}
-        auditing = {"suite": "camera", "split": "test", "full_budget": True, "engine": "plain", **options}
+        auditing = {"attacks": ["white-balance", "exposure"], "split": "test", "engine": "plain", **options}
 
         heading("1. Training a small model on views of four photos")
         tintproof.train(subject.ARCHITECTURE, views, model, defense="none", **subject.TRAINING, **options)
 
-        heading("2. Auditing it")
+        heading("2. Auditing it under other lamps and exposures")
         show(tintproof.audit(model, views, before, **auditing).verdict.headline)
 
         heading("3. Hardening it against what the audit found")

@@ -102,7 +102,7 @@ def summary_of_change(comparison: Comparison) -> Summary:
     def where(tone: Tone) -> list[str]:
         names = list(comparison.conditions_that(tone))
         named = _MOST_NAMED if tone == "bad" or len(names) <= _MOST_NAMED else 1
-        rest = f", and {len(names) - named} more" if len(names) > named else ""
+        rest = f", and {count(len(names) - named, 'more condition')}" if len(names) > named else ""
         under = [f"under {'; '.join(names[:named])}{rest}"] if names else []
         return ["on clean images", *under] if clean == tone else under
 

@@ -1,8 +1,10 @@
 """A handful of images can show what goes wrong, though not how often. So they are shown, without statistics."""
 
+from typing import get_args
+
 from tintproof.report import wording
 from tintproof.report.figures import count
-from tintproof.report.record import Figures, Portrait, Step, Verdict
+from tintproof.report.record import Figures, Portrait, Scope, Step, Verdict
 
 MOST_PORTRAITS = 9
 
@@ -24,7 +26,7 @@ def condition_of(report: Figures, step: Step) -> str:
 def along_sweeps(report: Figures, portrait: Portrait) -> dict[str, list[Step]]:
     """Each attack's steps. A map of two settings is cut down to its first, and to the mildest flip."""
     rows, mildest = {}, mildest_flip(report, portrait)
-    for key, result in report.attacks.items():
+    for key, result in sorted(report.attacks.items(), key=lambda item: get_args(Scope).index(item[1].scope)):
         off_the_line = set()
         if sweep := result.sweep:
             others = list(sweep.neutral.items())[1:]
