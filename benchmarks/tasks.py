@@ -35,24 +35,22 @@ def overhead(data: Path, task: str) -> str:
         )
         seconds = time.perf_counter() - started
     forward = sum(stamps[1::2]) - sum(stamps[::2])
-    return f"| {task} | {name} | {limit} | {100 * report.clean.score:.1f} | {forward:.0f} s | {seconds / forward - 1:.0%} |"
+    added = seconds / forward - 1
+    return f"| {task} | {name} | {limit} | {100 * report.clean.score:.1f} | {forward:.0f} s | {added:.0%} |"
 
 
 def hardening(data: Path) -> str:
-    """With default settings. The figures are those of harden's own audit, on the test split."""
-    photos, lines = data / "groceries/photos.zip", []
+    """With default settings, and then under the sweep's harshest lamps, on the whole test split."""
+    photos, lamps = data / "groceries/photos.zip", ["white-balance:kelvin=3000,tint=-0.015/0.015"]
     with TemporaryDirectory() as folder:
         started = time.perf_counter()
         result = tintproof.harden(DINO, photos, out=Path(folder) / "model")
-        same_images = tintproof.load_report(Path(folder) / "model/audits/before").attacks["white-balance"]
-        lines.append(f"{result!r}\nThat took {(time.perf_counter() - started) / 60:.0f} minutes.")
-    levels = result.comparison.levels["white-balance"].values()
-    clean, worst = result.comparison.clean, result.comparison.attacks["white-balance"]
-    before, after = (sum(getattr(each, side) for each in levels) / len(levels) for side in ("before", "after"))
-    lines.append(f"Clean, on {clean.images} images: {100 * clean.before:.1f} to {100 * clean.after:.1f}")
-    lines.append(f"Worst white balance, on {worst.images}: {100 * worst.before:.1f} to {100 * worst.after:.1f}")
-    lines.append(f"Those images, clean: {100 * (same_images.score + same_images.drop):.1f}")
-    lines.append(f"Mean over the lamps: {100 * before:.1f} to {100 * after:.1f}")
+        lines = [repr(result), f"That took {(time.perf_counter() - started) / 60:.0f} minutes."]
+    for name, model in (("Before", DINO), ("After", result.model)):
+        report = tintproof.audit(model, photos, attacks=lamps)
+        moved = report.attacks[lamps[0]].further["cosine distance moved"].value
+        scores = [round(100 * row["score"], 1) for row in report.table]
+        lines.append(f"{name}: clean and under each lamp {scores}; moved {moved:.3f}")
     return "\n".join(lines)
 
 

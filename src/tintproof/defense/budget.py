@@ -14,6 +14,8 @@ _OPERATIONS, _ON_A_GPU = 2.5e12, 30
 # Small networks are bound by memory, and others may hide their arithmetic. None counts as less than this per pixel.
 _LEAST_OPERATIONS_PER_PIXEL = 10_000
 _UNKNOWN_OPERATIONS_PER_PIXEL = 40_000
+# With fewer passes than this, even the smallest samples would take an hour, and are halved.
+_LARGE_MODEL = 300
 
 
 @dataclass(frozen=True)
@@ -38,4 +40,5 @@ class Budget:
         return int(max(fewest, min(most, self.passes / batch_size)))
 
     def images(self, passes_each: int, fewest: int, most: int) -> int:
+        fewest = fewest // 2 if self.passes < _LARGE_MODEL else fewest
         return int(max(fewest, min(most, self.passes / passes_each)))

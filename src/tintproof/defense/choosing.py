@@ -13,11 +13,14 @@ from tintproof.models.classifier import Classifier
 from tintproof.report import wording
 from tintproof.report.changes import Change, Comparison
 from tintproof.report.figures import points, span
+from tintproof.tasks.embedding import MOVED
 
 # Noise in the logits costs a classifier up to about 0.12 times its relative variance in accuracy, if its margins are
 # roughly normal. Outputs move about a quarter further on new scenes than on held-out images.
 _COST_OF_MOVING = 0.2
 _LEAST_GAIN = 0.005
+# Among a few images, the nearest one rarely changes. Among many it does, and the less, the less an embedding moves.
+_WORTH_OF_STAYING_PUT = 0.25
 # On images that the model has memorized, every candidate is nearly always right. A fine-tune gains more on new ones.
 _HIDDEN_GAIN_OF_A_FINE_TUNE = 0.01
 
@@ -87,7 +90,8 @@ class Chooser:
         where = max(gains, key=gains.__getitem__)
         # What a candidate costs on clean images it costs under mild shifts too, which is no further harm.
         harms = _harms_besides_clean(comparison, max(self.allowed_cost, cost))
-        gain = fmean(gains.values())
+        moved = fmean(each.get(MOVED, 0) for each in comparison.further.values())
+        gain = fmean(gains.values()) - _WORTH_OF_STAYING_PUT * moved
         hidden_gain = 0 if self.is_unseen else _HIDDEN_GAIN_OF_A_FINE_TUNE * candidate.tuned_share
         return Trial(candidate.name, cost, gain, gains[where], where, harms, gain + hidden_gain - cost / 2)
 

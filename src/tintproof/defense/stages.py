@@ -73,7 +73,7 @@ class Stages:
             recipes["corrector"] = recipes["refinement"] = first = self._front_end_recipe("corrector", {})
             if self._has_gradients:
                 steps = self.budget.steps(_BATCH_SIZE, _FEWEST_STEPS, _MOST_REFINING_STEPS)
-                batch_size = self.budget.images(_FEWEST_STEPS // 4, 2, _BATCH_SIZE)  # Smaller for a large model.
+                batch_size = self.budget.images(_FEWEST_STEPS // 4, 4, _BATCH_SIZE)  # Smaller for a large model.
                 length = _exactly(min(steps, first.max_steps)) | {"batch_size": batch_size} if first.max_steps else {}
                 through_the_model = {"distillation": 1.0, "learning_rate": first.learning_rate / 3}
                 recipes["refinement"] = first.model_copy(update=length | through_the_model)

@@ -17,6 +17,7 @@ from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier
 from tintproof.report.result import Report
 from tintproof.report.run_folder import load_report
+from tintproof.tasks import EMBEDDING
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Targeting:
             return threat
         if serious := [finding for finding in report.findings if finding.serious]:
             raise InputError(f"Hardening cannot mend this. {serious[0].message} {serious[0].remedy}")
-        if not any(report.attacks[key].harm[0] > 0 for key in threat.audited_attacks):
+        if not any(report.attacks[key].harm[0] > 0 or report.task == EMBEDDING.name for key in threat.audited_attacks):
             raise NoSafeModel("No color shift that was tested hurts this model, so there is nothing to fix.")
         return threat
 

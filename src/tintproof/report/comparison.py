@@ -90,6 +90,9 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
         clean_answers_changed_ci95=changed and changed.interval,
         attacks=attacks,
         levels=levels,
+        further={
+            key: _further_changes(first.report.attacks[key], second.report.attacks[pairs[key]]) for key in attacks
+        },
         verdicts=(first.report.verdict, second.report.verdict),
         retests=retests(first.report, second.report, second.rows, pairs),
         unpaired=[key for key in first.report.attacks if key not in pairs]
@@ -126,6 +129,10 @@ def _paired_classes(old: Outcomes, new: Outcomes) -> Iterator[tuple[int, Outcome
     for label, part in old.by_class():
         if same := theirs[part.images.tobytes()]:
             yield label, part, same.pop(0)
+
+
+def _further_changes(old: AttackResult, new: AttackResult) -> dict[str, float]:
+    return {name: new.further[name].value - each.value for name, each in old.further.items()}
 
 
 def _measured(outcomes: Outcomes) -> Score:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # Brings the cosine distance that a lamp causes to the size of a classifier's distillation loss.
 _DISTANCE_WEIGHT = 10
 
+MOVED = "cosine distance moved"
+
 
 @dataclass(frozen=True, eq=False)
 class Embedding(Task):
@@ -72,7 +74,7 @@ class Embedding(Task):
     def further_figures(
         self, answers: Answers, clean: Answers, confidences: Answers, labels: Answers | None, weights: Weights
     ) -> dict[str, NDArray[np.float64]]:
-        return {"cosine distance moved": weights @ (1 - confidences) / weights.sum(1).clip(min=1)}
+        return {MOVED: weights @ (1 - confidences) / weights.sum(1).clip(min=1)}
 
     def _similarities(self, outputs: Tensor, targets: Tensor) -> Tensor:
         similarities: Tensor = _unit(outputs) @ self.gallery.T
