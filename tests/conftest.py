@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from toys import color_model, write_color_folders
 from typer.testing import CliRunner
 
@@ -10,6 +11,10 @@ from tintproof.cli import app
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # It would ask PyPI for its latest version when imported.
 sys.modules["openvino_telemetry"] = None  # Whichever library imports OpenVINO first, it reports nothing.
+
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # Threads that share a core slow each other tenfold.
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import nn
 from torchvision import models
-from toys import COLORS, color_model, stored
+from toys import COLORS, color_model, stored, write_color_folders
 
 import tintproof
 from tintproof import InputError
@@ -214,3 +214,10 @@ def test_a_detector_is_hardened_against_the_dark(scenes, tmp_path):
     result = tintproof.harden(detector(), scenes / "yolo", out=tmp_path / "model", **options)
     assert result.comparison.attacks["exposure:stops=-2"].change > 0.2
     assert tintproof.load_model(Blobs(), tmp_path / "model").is_hardened
+
+
+def test_stray_json_and_yaml_leave_class_folders_as_they_are(tmp_path):
+    write_color_folders(tmp_path / "wrapper/val", 2)
+    (tmp_path / "info.json").write_text("{}")
+    (tmp_path / "wrapper/data.yaml").write_text("val: val\nnames: [red, green, blue]")
+    assert tintproof.load_data(tmp_path).present_classes == sorted(COLORS)

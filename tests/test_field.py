@@ -74,6 +74,13 @@ def test_a_warm_dark_room_is_measured_and_its_cost_predicted(tmp_path):
     assert 'class="field"' in page
 
 
+def test_runs_with_other_field_photos_are_compared_on_the_rest(tmp_path):
+    for name, gains in (("warm", WARM), ("dark", 0.3)):
+        audited(lit(scenes(30, 1)[0], gains), tmp_path / name)
+    assert list(tintproof.compare(tmp_path / "warm", tmp_path / "dark").attacks) == ["identity"]
+    assert tintproof.compare(tmp_path / "warm", tmp_path / "warm").attacks["field"].change == 0
+
+
 def test_without_labels_it_predicts_flips():
     result = audited(lit(scenes(50, 1)[0], WARM), labeled=False).attacks["field"]
     assert result.accuracy is None

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 from interval_coverage import PROTOCOLS, World, coverage
-from scipy.stats import binomtest
+from scipy.stats import beta, binomtest, t
 
-from tintproof.report.statistics import Design, difference, rate, relative_drop
+from tintproof.report.measures import measure
+from tintproof.report.outcomes import Outcomes
+from tintproof.report.spec import AttackSpec, Strength
+from tintproof.report.statistics import Design, difference, images_needed, rate, relative_drop, tail_at_look
 
 
 def first(count, total):
@@ -61,3 +64,70 @@ def test_spread_between_matrices_is_freed_of_sampling_noise(crossed, deviation):
 def test_intervals_cover_the_truth(protocol):
     """One row of the grid that benchmarks/interval_coverage.py runs in full."""
     assert coverage(World.at(0.95), *PROTOCOLS[protocol], count=20, repeats=300).min() >= 0.93
+
+
+def clopper_pearson(share, size):
+    return beta.ppf(0.025, share * size, (1 - share) * size + 1), beta.ppf(0.975, share * size + 1, (1 - share) * size)
+
+
+def test_trials_that_disagree_count_by_the_variance_of_the_images_means():
+    hits = np.random.default_rng(0).random((50, 8)) < 0.7
+    share, design = hits.mean(), Design(np.arange(50).repeat(8))
+    variance = hits.mean(1).var() / 50
+    unseen = ((1 - share) ** 2 + (0 - share) ** 2) / 50**2  # An image that always passes, and one that always fails.
+    assert design.image_variance(hits.ravel().astype(float)) == pytest.approx(variance)
+    size = share * (1 - share) / (variance + unseen)
+    assert rate(hits.ravel(), design).interval == pytest.approx(clopper_pearson(share, size))
+
+
+def test_the_variance_between_matrices_is_how_much_more_rows_agree_when_they_share_one():
+    random = np.random.default_rng(0)
+    images, matrices = random.integers(0, 9, 40), random.integers(0, 4, 40)
+    values = matrices + random.normal(size=40)
+    products = np.outer(values - values.mean(), values - values.mean())
+    other_image, same_matrix = images[:, None] != images, matrices[:, None] == matrices
+    expected = products[other_image & same_matrix].mean() - products[other_image & ~same_matrix].mean()
+    assert Design(images, matrices).between_matrices(values) == pytest.approx(expected)
+    assert Design(np.arange(40), np.arange(40)).between_matrices(values) == 0
+
+
+def test_few_matrices_widen_by_students_t_and_for_skew():
+    matrices = np.arange(10).repeat(100)
+    hits, design = np.tile(np.arange(100), 10) < 50 + 4 * matrices, Design(np.arange(1000), matrices)
+    share, widening = hits.mean(), t.ppf(0.975, 9) / 1.959964 * 1.7
+    between = design.between_matrices(hits.astype(float)) / 10
+    size = 1 / (1 / 1000 + widening**2 * between / (share * (1 - share)))
+    assert rate(hits, design).interval == pytest.approx(clopper_pearson(share, size))
+
+
+def test_a_relative_drop_is_the_drop_over_the_clean_accuracy_and_never_narrower():
+    design, clean = Design(np.arange(1000)), first(500, 1000)
+    loses, gains = first(400, 1000), first(900, 1000)
+    assert relative_drop(clean, loses, design) == pytest.approx(np.divide(difference(clean, loses, design), 0.5))
+    # By the delta method, the ratio of the two means has this variance.
+    deviation = np.sqrt(np.var(gains - 1.8 * clean) / 1000) / 0.5
+    estimate = relative_drop(clean, gains, design)
+    assert estimate.high - estimate.low == pytest.approx(2 * 1.96 * deviation, rel=0.05)
+
+
+def test_images_needed_go_by_the_end_of_the_interval_that_faces_the_limit():
+    assert images_needed(1000, 0.1, (0.07, 0.16), 0.13) in (4400, 4500)
+    assert images_needed(1000, 0.1, (0.07, 0.16), 0.09) in (9900, 10_000)
+    assert images_needed(100, 0, (0, 0.036), 0.01) == 400  # While nothing fails, in proportion.
+    assert images_needed(1000, 0.1, (0.07, 0.16), 0.1) is None
+
+
+@pytest.mark.parametrize("looks", [(200,), (200, 400), (200, 400, 800, 1600)])
+def test_the_looks_share_one_error_rate(looks):
+    assert sum(tail_at_look(looks, images) for images in looks) == pytest.approx(0.025)
+
+
+def test_the_worst_strengths_interval_reaches_as_low_as_any_strengths():
+    images, trials = np.r_[np.arange(400), np.arange(20)], np.repeat([0, 1], [400, 20])
+    answers = np.r_[first(80, 400), first(3, 20)].astype(int)  # 20% wrong of many, and 15% of a few.
+    outcomes = Outcomes(images, images, trials, 0 * images, 0 * images, answers, 0 * images, 0 * images)
+    spec = AttackSpec("any", "", "plausible", "camera", {}, "none", (400,), (Strength("a", {}), Strength("b", {})))
+    result = measure(spec, outcomes, ["right", "wrong"])
+    assert (result.sweep.worst, result.accuracy) == (0, 0.8)
+    assert result.ci95[0] == pytest.approx(binomtest(17, 20).proportion_ci().low)
+    assert result.ci95[1] == pytest.approx(binomtest(320, 400).proportion_ci(0.975).high)

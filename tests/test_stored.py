@@ -115,3 +115,17 @@ def test_a_newer_format_asks_for_an_upgrade(v1, file, key, load):
     (v1 / file).write_text(json.dumps({key: 99}))
     with pytest.raises(InputError, match="Upgrade"):
         load((v1 / file).parent)
+
+
+@pytest.mark.parametrize("task", ["multi-label", "detection"])
+def test_a_run_of_another_task_opens_whole_and_its_rows_give_its_score(v1, task):
+    run = v1 / f"{task}-run"
+    report = load_report(run)
+    stored = json.loads((run / "report.json").read_bytes())
+    assert within({key: stored[key] for key in stored if key != "verdict"}, report.model_dump(mode="json"))
+    assert compare(run, run).attacks["bgr"].before == pytest.approx(stored["attacks"]["bgr"]["score"])
+    assert report.broken("bgr")
+
+
+def test_a_model_folder_keeps_its_task(v2):
+    assert load_model(Gains(), v2 / "multi-label-model").task.thresholds == (0.2, 0.5, 0.6)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from tintproof.attacks.camera import ChannelGains
 from tintproof.attacks.catalog import Shifts, resolve_attacks
 from tintproof.auditing.field import Survey, survey_field
 from tintproof.auditing.journal import Journal, State
@@ -216,6 +217,7 @@ def _plans(
     attacks, economical = shifts.resolve(), shifts.economical
     if is_version_1:  # An audit that was interrupted then ends as it began: every strength, on its whole sample.
         attacks, economical = resolve_attacks(shifts.attacks, shifts.suite, shifts.scale, shifts.bias), set()
+        attacks.pop(ChannelGains.name, None)  # No suite had it yet.
     if survey:
         attacks = {survey.shift.name: survey.shift} | attacks
     names = {key: (key, attack.name, attack.scope, attack.kind) for key, attack in attacks.items()}

@@ -159,12 +159,10 @@ def _open_known(tree: Tree) -> Source | None:
 def _unwrapped(tree: Tree) -> Tree:
     """Data is often packed or unpacked inside one more folder. A split's folder stays, and so does one with a table."""
     inner = only_wrapper(tree)
-    has_table = any(
-        name.lower().endswith((".csv", ".tsv", ".jsonl", ".json", ".yaml", ".yml")) for name in tree.entries().files
-    )
+    has_table = any(name.lower().endswith((".csv", ".tsv", ".jsonl")) for name in tree.entries().files)
     if inner is None or has_table or (isinstance(tree, Folder) and are_splits([inner])):
         return tree
-    return _unwrapped(tree.inside(inner))
+    return tree if open_yolo(tree) or open_coco(tree) else _unwrapped(tree.inside(inner))
 
 
 def _files_in(path: Path, suffixes: tuple[str, ...]) -> list[Path]:

@@ -27,11 +27,17 @@ def open_yolo(tree: Tree) -> Source | None:
     folders, files, _ = tree.entries()
     for name in files:
         if name.lower().endswith(_SUFFIXES) and re.search(rb"(?m)^names *:", tree.read(name)):
-            return _open(tree, name)
+            # Classifiers' data has such files too, beside class folders.
+            return _open(tree, name) if _has_labels(tree) else None
     if {"images", "labels"} <= set(folders) and "classes.txt" in files:  # As Label Studio and labelImg write it.
         classes = tree.read("classes.txt").decode("utf-8-sig").strip().splitlines()
         return Source(str(tree.source), (), lambda split: _list(tree, ["images"], None, classes))
     return None
+
+
+def _has_labels(tree: Tree, depth: int = 2) -> bool:
+    folders = tree.entries().folders
+    return "labels" in folders or bool(depth and any(_has_labels(tree.inside(each), depth - 1) for each in folders))
 
 
 def _open(tree: Tree, name: str) -> Source:

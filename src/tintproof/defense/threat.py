@@ -92,7 +92,7 @@ class Threat:
         results = report.attacks
         camera = []
         for key, attack in attacks.items():
-            if attack.scope == "field":
+            if attack.scope == "field" and report.field and report.field.shift:
                 camera += _conditions(key, attack)
             elif attack.scope == "camera":
                 for condition, part in zip(_conditions(key, attack), results[key].parts, strict=True):

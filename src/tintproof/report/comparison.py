@@ -225,7 +225,7 @@ def _paired_attacks(first: Report, second: Report, runs: str) -> Iterator[tuple[
         old, new = named(first, name), named(second, name)
         closest = {key: max(new, key=lambda other, key=key: _likeness(old[key], new[other])) for key in old}  # type: ignore[misc]
         pairs = [(key, other) for key, other in closest.items() if _likeness(old[key], new[other])]
-        if not pairs:
+        if not pairs and name != "field":
             one, other = (next(iter(results.values())).settings for results in (old, new))
             raise InputError(f"{runs} ran {name} with different settings ({one} and {other}). Use the same.")
         yield from pairs
@@ -233,7 +233,9 @@ def _paired_attacks(first: Report, second: Report, runs: str) -> Iterator[tuple[
 
 def _likeness(one: AttackResult, other: AttackResult) -> float:
     """1 for the same settings, less for sweeps that share only some strengths, and 0 for anything else."""
-    differing = {name for name in one.settings if one.settings[name] != other.settings.get(name)} - {"images", "errors"}
+    differing = {name for name in one.settings if one.settings[name] != other.settings.get(name)} - {"images"}
+    if one.scope == "field":  # Two models may settle on slightly different shifts from one estimate, with its errors.
+        return float("shift" not in differing or (bool(one.settings["errors"]) and "errors" not in differing))
     if not (one.sweep and other.sweep):
         return float(not differing)
     mine, theirs = ({level.label for level in sweep.levels} for sweep in (one.sweep, other.sweep))

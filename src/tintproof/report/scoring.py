@@ -49,7 +49,7 @@ def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance
             clean=clean,
             attacks=attacks,
             field=spec.field,
-            portraits=observed.portraits,
+            portraits=observed.portraits if len(observed.portraits) == clean.images else [],
             provenance=provenance,
         )
     )

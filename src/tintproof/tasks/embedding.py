@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,11 +35,13 @@ class Embedding(Task):
     classes: Any = None
     leaves_itself_out: bool = False
 
-    def among(self, gallery: Tensor, classes: NDArray[np.int64] | None = None) -> Task:
+    def among(self, gallery: Tensor, classes: NDArray[np.int64] | None = None) -> Embedding:
         vectors = _unit(gallery).nan_to_num()
+        if classes is not None:
+            return Embedding(vectors, vectors.new_tensor(classes).long(), leaves_itself_out=True)
         # Exact copies cannot be told apart, so either will do.
-        own = vectors.unique(dim=0, return_inverse=True)[1]  # type: ignore[no-untyped-call,unused-ignore]
-        return Embedding(vectors, own if classes is None else own.new_tensor(classes), classes is not None)
+        _, copies = np.unique(vectors.cpu().numpy(), axis=0, return_inverse=True)
+        return replace(self.among(gallery, copies.ravel()), leaves_itself_out=False)
 
     def targets(self, outputs: Tensor, labels: Tensor | None, positions: NDArray[np.int64]) -> Tensor:
         targets: Tensor = self.classes.new_tensor(positions)[:, None].repeat(1, 2)
