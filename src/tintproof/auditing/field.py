@@ -136,9 +136,9 @@ def _nearest_in_outputs(model: Classifier, shift: FieldShift, own: Tensor, field
     own = own[: max(_FEWEST_ASKED_ABOUT, _PIXELS_AT_ONCE // own[0, 0].numel())]
     guesses = np.array([guess.parameters for guess in shift.guesses()])
     simulated = [_outputs(model, _shifted(own, shift, guess)) for guess in guesses]
-    weights = softmax(
-        log_likelihoods(model.task, simulated, field) + np.log([_ODDS_OF_THE_ESTIMATE, *[1] * (len(guesses) - 1)])
-    )
+    evidence = log_likelihoods(model.task, simulated, field)
+    evidence[0] += math.log(_ODDS_OF_THE_ESTIMATE)
+    weights = softmax(evidence)
     return replace(shift, shift=tuple((weights @ guesses).round(4).tolist()))
 
 

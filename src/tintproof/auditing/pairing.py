@@ -8,17 +8,12 @@ from tintproof.models.loading import load_model
 from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL
 
 _LABELS_IN_WORDS = {"one class": "one class for each image", "sets": "several labels for an image", "boxes": "boxes"}
-_LABELS_OF_TASKS = {
-    CLASSIFICATION.name: "one class",
-    EMBEDDING.name: "one class",
-    MULTI_LABEL.name: "sets",
-    DETECTION.name: "boxes",
-}
-_MODELS_IN_WORDS = {
-    CLASSIFICATION.name: "a classifier",
-    EMBEDDING.name: "an embedding model",
-    MULTI_LABEL.name: "a multi-label model",
-    DETECTION.name: "a detector",
+# What each task's model is called, and the labels that it takes.
+_TASKS = {
+    CLASSIFICATION.name: ("a classifier", "one class"),
+    EMBEDDING.name: ("an embedding model", "one class"),
+    MULTI_LABEL.name: ("a multi-label model", "sets"),
+    DETECTION.name: ("a detector", "boxes"),
 }
 
 
@@ -28,14 +23,14 @@ def paired(model: Classifier, images: ImageSet) -> tuple[Classifier, ImageSet]:
         images = with_delimited_labels(images, model.class_spellings())
     if model.task_source is None:
         model = _with_the_likely_task(model, images)
-    wanted = _LABELS_OF_TASKS[model.task.name]
-    if (images.label_kind, wanted) == ("one class", "sets") and model.task_source == "your settings":
+    called, wanted = _TASKS[model.task.name]
+    could_be_sets = (images.label_kind, wanted) == ("one class", "sets")
+    if could_be_sets and model.task_source == "your settings":
         images = images.with_label_sets()
     if images.label_kind not in (None, wanted):
-        is_close = (images.label_kind, wanted) == ("one class", "sets")
-        remedy = "If no other class applies to them, pass --task multi-label" if is_close else "Give data of its kind"
+        remedy = "If no other class applies, pass --task multi-label" if could_be_sets else "Give data of its kind"
         raise InputError(
-            f"{model.name} is {_MODELS_IN_WORDS[model.task.name]}, by {model.task_source or 'its outputs'}, but "
+            f"{model.name} is {called}, by {model.task_source or 'its outputs'}, but "
             f"{images.source} has {_LABELS_IN_WORDS[str(images.label_kind)]}. {remedy}, or pass --no-labels."
         )
     return model, images

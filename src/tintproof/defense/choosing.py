@@ -20,7 +20,7 @@ from tintproof.tasks.embedding import MOVED
 _COST_OF_MOVING = 0.2
 _LEAST_GAIN = 0.005
 # Among a few images, the nearest one rarely changes. Among many it does, and the less, the less an embedding moves.
-_WORTH_OF_STAYING_PUT = 0.25
+_WORTH_OF_STAYING_PUT = 0.05
 # On images that the model has memorized, every candidate is nearly always right. A fine-tune gains more on new ones.
 _HIDDEN_GAIN_OF_A_FINE_TUNE = 0.01
 
@@ -90,10 +90,15 @@ class Chooser:
         where = max(gains, key=gains.__getitem__)
         # What a candidate costs on clean images it costs under mild shifts too, which is no further harm.
         harms = _harms_besides_clean(comparison, max(self.allowed_cost, cost))
-        moved = fmean(each.get(MOVED, 0) for each in comparison.further.values())
-        gain = fmean(gains.values()) - _WORTH_OF_STAYING_PUT * moved
+        gain = fmean(gains.values()) + _WORTH_OF_STAYING_PUT * self._movement_undone(comparison)
         hidden_gain = 0 if self.is_unseen else _HIDDEN_GAIN_OF_A_FINE_TUNE * candidate.tuned_share
         return Trial(candidate.name, cost, gain, gains[where], where, harms, gain + hidden_gain - cost / 2)
+
+    def _movement_undone(self, comparison: Comparison) -> float:
+        """The share of an embedding's movement under all attacks that the candidate takes away."""
+        results = self.audits.before.attacks.values()
+        moved = sum(fmean(result.at_each_strength(MOVED)) for result in results)
+        return -sum(each.get(MOVED, 0) for each in comparison.further.values()) / moved if moved > 0 else 0.0
 
     def _clean_cost(self, model: Classifier, comparison: Comparison) -> float:
         estimate, clean = self.estimated_cost(model), comparison.clean

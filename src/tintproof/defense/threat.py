@@ -13,6 +13,7 @@ from tintproof.attacks.catalog import Shifts
 from tintproof.report.result import Report
 from tintproof.report.tolerance import tolerated
 from tintproof.runtime.randomness import Draws
+from tintproof.tasks.embedding import MOVED
 
 # A strength that did no harm is still seen now and then, so that it does none afterward either.
 _LEAST_WEIGHT = 0.03
@@ -20,6 +21,7 @@ _LEAST_WEIGHT = 0.03
 _BACKGROUND_WEIGHT = 0.005
 # Beyond this, more harm earns no more of the training.
 _MOST_WEIGHT = 0.15
+_HARM_OF_MOVING = 2
 # A shift that was measured gets over half of the training.
 _WEIGHT_OF_THE_FIELD = 2.0
 # Real light is rarely one shift at one of a sweep's strengths. So shifts are chained, and applied in part or beyond.
@@ -95,8 +97,11 @@ class Threat:
             if attack.scope == "field" and report.field and report.field.shift:
                 camera += _conditions(key, attack)
             elif attack.scope == "camera":
-                for condition, part in zip(_conditions(key, attack), results[key].parts, strict=True):
-                    camera.append(condition._replace(weight=min(_MOST_WEIGHT, _LEAST_WEIGHT + max(0, part.harm[0]))))
+                # An embedding is harmed by moving, long before its nearest neighbor among a few images changes.
+                measures = zip(results[key].parts, results[key].at_each_strength(MOVED), strict=True)
+                for condition, (part, moved) in zip(_conditions(key, attack), measures, strict=True):
+                    harm = max(part.harm[0], _HARM_OF_MOVING * moved)
+                    camera.append(condition._replace(weight=min(_MOST_WEIGHT, _LEAST_WEIGHT + max(0, harm))))
         others = {
             key: attack
             for key, attack in attacks.items()

@@ -43,7 +43,8 @@ def read_transformers(source: str | Path) -> Found:
         )
         if any(key.startswith(SHIELD_PREFIX) for key in loading["unexpected_keys"]):
             raise InputError(f"{source} holds a shielded model, but not its tintproof.json. Copy the whole folder.")
-        network.loss_type = network.loss_type or "ForImageClassification"  # Or tracing it logs a warning.
+        for part in filter(is_transformers_model, network.modules()):
+            part.loss_type = part.loss_type or "ForImageClassification"  # Or tracing it logs a warning.
         missing = sorted(loading["missing_keys"])
         if missing and all(key.startswith("pooler.") for key in missing):  # It was never trained, as in DINO.
             network.pooler, network.config.without_pooler = None, True

@@ -22,12 +22,13 @@ def resampling_weights(design: Design) -> Values:
     return weights
 
 
-def from_samples(samples: Values, images: int, tail: float, least: float = 0, most: float = 1) -> Estimate:
+def from_samples(samples: Values, images: int, tail: float, least: float = 0, counts_failures: bool = True) -> Estimate:
     """Student's t on the samples' deviation, which unlike their percentiles serves for any tail.
 
     A bootstrap sees only what happened. So there is also room for the failures that so many images could have missed.
     """
     value, others = float(np.nan_to_num(samples[0])), samples[1:][np.isfinite(samples[1:])]
     deviation = float(others.std()) if len(others) > 1 else 1.0
-    reach = math.hypot(-stdtrit(max(1, images - 1), tail) * deviation, 1 - tail ** (1 / max(1, images)))
-    return Estimate(value, max(min(least, value), value - reach), min(max(most, value), value + reach))
+    unseen = 1 - tail ** (1 / max(1, images)) if counts_failures else 0
+    reach = math.hypot(-stdtrit(max(1, images - 1), tail) * deviation, unseen)
+    return Estimate(value, max(min(least, value), value - reach), min(max(1, value), value + reach))

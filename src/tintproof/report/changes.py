@@ -58,7 +58,7 @@ class Comparison(Record):
     # A sweep has each model at its own worst strength, as in an audit. Its strengths are also given one by one.
     attacks: dict[str, Change]
     levels: dict[str, dict[str, Change]] = Field(repr=False)
-    # After minus before, for what else the task measures under each attack.
+    # After minus before, for what else the task measures under each attack, as means over its strengths.
     further: dict[str, dict[str, float]] = Field(repr=False)
     unpaired: list[str]
     verdicts: tuple[Verdict, Verdict] = Field(repr=False)

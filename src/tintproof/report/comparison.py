@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -132,7 +133,7 @@ def _paired_classes(old: Outcomes, new: Outcomes) -> Iterator[tuple[int, Outcome
 
 
 def _further_changes(old: AttackResult, new: AttackResult) -> dict[str, float]:
-    return {name: new.further[name].value - each.value for name, each in old.further.items()}
+    return {name: fmean(new.at_each_strength(name)) - fmean(old.at_each_strength(name)) for name in old.further}
 
 
 def _measured(outcomes: Outcomes) -> Score:

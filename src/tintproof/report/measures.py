@@ -15,6 +15,7 @@ from tintproof.report.spec import AttackSpec
 from tintproof.report.statistics import TAIL, rate, tail_at_look
 from tintproof.tasks import CLASSIFICATION
 from tintproof.tasks.base import title_of
+from tintproof.tasks.embedding import MOVED
 
 _CLASSES_LOOKED_AT = 3
 _Z = float(-ndtri(TAIL))
@@ -141,5 +142,8 @@ def further_figures(outcomes: Outcomes) -> dict[str, Figure]:
     samples = outcomes.task.further_figures(
         outcomes.attacked, outcomes.clean, outcomes.confidences, outcomes.labels, resampling_weights(design)
     )
-    estimates = {name: from_samples(each, design.images.count, design.tail) for name, each in samples.items()}
+    estimates = {
+        name: from_samples(each, design.images.count, design.tail, counts_failures=name != MOVED)
+        for name, each in samples.items()
+    }
     return {name: Figure(value=each.value, ci95=each.interval) for name, each in estimates.items()}

@@ -175,6 +175,7 @@ class Histogram(Record):
 class LevelScores(Scores):
     label: str
     position: dict[str, Any]
+    further: dict[str, Figure] = {}
     tail: float = 0.025  # Less where the audit could stop early, so that the intervals hold wherever it did.
 
 
@@ -241,6 +242,11 @@ class AttackResult(Measured):
     histogram_before: Histogram = Field(repr=False)
     histogram_after: Histogram = Field(repr=False)
     examples: list[Example] = Field(repr=False)
+
+    def at_each_strength(self, name: str) -> list[float]:
+        """One of the `further` figures, or zeros if the task has no such."""
+        furthers = [level.further for level in self.sweep.levels] if self.sweep else [self.further]
+        return [each[name].value if name in each else 0.0 for each in furthers]
 
     @model_validator(mode="before")
     @classmethod

@@ -24,6 +24,7 @@ from tintproof.report.record import (
     QueryScores,
     SearchResult,
     Spread,
+    SweepResult,
 )
 from tintproof.report.result import Report
 from tintproof.report.rows import RowReader
@@ -75,12 +76,13 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
     outcomes = rows.outcomes(key, attack.randomness == "shared")
     measured = measure(attack, outcomes, titles)
     worst = measured.sweep.worst if measured.sweep else 0
-    shown = conditions(attack, outcomes)[worst]
+    parts = conditions(attack, outcomes)
+    shown = parts[worst]
     trials = [part for _, part in outcomes.split_by(outcomes.trials)]
     accuracies = None if outcomes.labels is None else [trial.score.value for trial in trials]
     flip_rates = [float(trial.flipped.mean()) for trial in trials]
     classes = shown.by_class()
-    sweep = measured.sweep and measured.sweep.model_copy(update={"smallest_breaks": _smallest_breaks(outcomes, rows)})
+    sweep = measured.sweep and _in_detail(measured.sweep, parts, _smallest_breaks(outcomes, rows))
     return AttackResult(
         **dict(measured) | {"sweep": sweep},
         description=attack.description,
@@ -99,6 +101,12 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
         histogram_after=observed.histograms_after[key][worst],
         examples=observed.examples[key],
     )
+
+
+def _in_detail(sweep: SweepResult, parts: list[Outcomes], breaks: list[Break]) -> SweepResult:
+    pairs = zip(sweep.levels, parts, strict=True)
+    levels = [level.model_copy(update={"further": further_figures(part)}) for level, part in pairs]
+    return sweep.model_copy(update={"levels": levels, "smallest_breaks": breaks})
 
 
 def _smallest_breaks(outcomes: Outcomes, rows: RowReader) -> list[Break]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # Brings the cosine distance that a lamp causes to the size of a classifier's distillation loss.
-_DISTANCE_WEIGHT = 10
+_DISTANCE_WEIGHT = 100
 
 MOVED = "cosine distance moved"
 
