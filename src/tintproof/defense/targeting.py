@@ -57,7 +57,7 @@ class Targeting:
         report, threat = self._earlier_audit or audits.before, self._earlier_threat
         if threat is None:
             named = self.options.shifts.attacks
-            threat = Threat.found_by(report, audits.attacks, Shifts(named).resolve() if named else ())
+            threat = Threat.found_by(report, self.to_choose_by({}), Shifts(named).resolve() if named else ())
         if self.options.hardening.method != "auto" and threat:
             return threat
         if serious := [finding for finding in report.findings if finding.serious]:
