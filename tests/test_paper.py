@@ -189,3 +189,21 @@ def test_a_study_resumes_and_sets_its_figures_beside_the_published(tmp_path, mon
     assert reproduce(**study_of, defenses=["none", "ccp"]) == page
     with pytest.raises(InputError, match="epochs was 8, now 9"):
         reproduce(**study_of)
+
+
+def test_a_subset_of_caltech_without_imagenet_weights_runs_and_says_so(tmp_path, monkeypatch):
+    def no_download(name):
+        raise InputError(f"{name} could not be downloaded.")
+
+    def short_jobs(*choices, **options):
+        changes = {"max_steps": 1, "min_steps": 1, "preprocessing": {"size": 32}}
+        return [replace(job, recipe=job.recipe.model_copy(update=changes)) for job in plan_jobs(*choices, **options)]
+
+    monkeypatch.setattr(reproducing, "download_timm", no_download)
+    monkeypatch.setattr(reproducing, "plan_jobs", short_jobs)
+    data, out = write_color_folders(tmp_path / "data", 10, ["003.backpack", "127.laptop-101"]), tmp_path / "out"
+    reproduce("caltech256", data=data, out=out, budget="brief", models=["resnet18"], defenses=["none"])
+    assert load_report(out / "runs/resnet18-none").images == 4
+    study_text = (out / "study.md").read_text("utf-8")
+    assert "(2 of 257 classes, 16 training images), so the figures cannot be compared" in study_text
+    assert "ResNet-18 (from scratch)" in study_text

@@ -17,8 +17,8 @@ def thumbnail_jpeg(pixels: Tensor, boxes: Sequence[tuple[list[float], str]] | No
     pen = ImageDraw.Draw(picture)
     for shares, name in boxes or ():
         left, top, right, bottom = (share * side for share, side in zip(shares, picture.size * 2, strict=True))
-        pen.rectangle((left, top, max(left, right), max(top, bottom)), outline="yellow", width=2)
-        pen.text((max(0, left) + 3, max(0, top) + 2), name, "yellow", font_size=13, stroke_width=2, stroke_fill="black")
+        pen.rectangle((left, top, max(left, right), max(top, bottom)), outline="cyan", width=2)
+        pen.text((max(0, left) + 3, max(0, top) + 2), name, "cyan", font_size=13, stroke_width=2, stroke_fill="black")
     # No chroma subsampling: color is what the reader came to see.
     picture.save(jpeg := io.BytesIO(), "JPEG", quality=90, subsampling=0)
     return base64.b64encode(jpeg.getvalue()).decode()

@@ -15,7 +15,7 @@ from tintproof.errors import InputError
 
 Images = TypeVar("Images", bound=Tensor | NDArray[Any] | Image.Image)
 
-_VALUES_AT_ONCE, _PIXELS_TOGETHER = 3 * 2**17, 4
+_VALUES_AT_ONCE, _PIXELS_TOGETHER = 3 * 2**15, 4
 
 
 def mix(images: Images, weights: Tensor | ArrayLike, scale: float = 2, bias: float = 0) -> Images:
