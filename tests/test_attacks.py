@@ -123,3 +123,11 @@ def test_typed_settings_beat_shared_options_and_the_text_is_the_key():
 def test_bad_text_gets_a_remedy(text, message):
     with pytest.raises(InputError, match=message):
         parse_attack(text)
+
+
+@pytest.mark.parametrize("name", ["white-balance", "channel-gains", "exposure", "gamma", "camera-matrix"])
+def test_tables_of_levels_give_what_the_equations_do(name):
+    attack = parse_attack(name)
+    parameters = attack.draw(Draws.keyed(0, name, 0, IDS))
+    expected = (attack.apply(PIXELS / 255, parameters).clamp(0, 1) * 255).round()
+    assert torch.equal(attack.render(PIXELS, parameters).float(), expected)

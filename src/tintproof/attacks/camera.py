@@ -8,13 +8,35 @@ from torch import Tensor
 from tintproof.attacks.base import Level, require_within
 from tintproof.attacks.sweep import ScalarSweep, Sweep, per_image, require_few_strengths
 from tintproof.color.illuminants import COOLEST_LAMP, DAYLIGHT, HOTTEST_LAMP, lighting_matrix
-from tintproof.color.pixels import affine
+from tintproof.color.pixels import affine, all_levels, looked_up, to_float, to_uint8
 from tintproof.color.spaces import BT601, from_hsv, from_linear, to_hsv, to_linear, ycbcr_matrix
 from tintproof.runtime.randomness import Draws
 
 
+class _MixOfLight(Sweep):
+    """Its parameters are a matrix, for values that are proportional to light."""
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return self._mixed(to_linear(images), parameters)
+
+    def _render_few(self, pixels: Tensor, parameters: Tensor) -> Tensor:
+        light = looked_up(to_linear(to_float(all_levels(pixels.device))), pixels)
+        return to_uint8(self._mixed(light, parameters))
+
+    def _mixed(self, light: Tensor, parameters: Tensor) -> Tensor:
+        return from_linear(affine(light, parameters.reshape(-1, 3, 3)))
+
+
+class _CurveOfEachChannel(ScalarSweep):
+    """No value depends on another, so 256 levels are shifted in place of all pixels."""
+
+    def _render_few(self, pixels: Tensor, parameters: Tensor) -> Tensor:
+        levels = all_levels(pixels.device).expand(len(pixels), -1, -1, -1)
+        return looked_up(super()._render_few(levels, parameters), pixels)
+
+
 @dataclass(frozen=True)
-class WhiteBalance(Sweep):
+class WhiteBalance(_MixOfLight):
     """Another lamp, with the camera set for daylight."""
 
     name = "white-balance"
@@ -43,12 +65,9 @@ class WhiteBalance(Sweep):
             for kelvin in sorted(set(self.kelvin))
         ]
 
-    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        return from_linear(affine(to_linear(images), parameters.reshape(-1, 3, 3)))
-
 
 @dataclass(frozen=True)
-class ChannelGains(ScalarSweep):
+class ChannelGains(_CurveOfEachChannel):
     """Another lamp, on a camera that mixes no channels."""
 
     name, label, limits, unchanged = "channel-gains", "{:g} K", (COOLEST_LAMP, HOTTEST_LAMP), DAYLIGHT
@@ -64,7 +83,7 @@ class ChannelGains(ScalarSweep):
 
 
 @dataclass(frozen=True)
-class Exposure(ScalarSweep):
+class Exposure(_CurveOfEachChannel):
     """Too much or too little light."""
 
     name, label, limits, unchanged = "exposure", "{:+g} stops", (-10, 10), 0
@@ -76,7 +95,7 @@ class Exposure(ScalarSweep):
 
 
 @dataclass(frozen=True)
-class Gamma(ScalarSweep):
+class Gamma(_CurveOfEachChannel):
     """Another tone curve: each value to a power."""
 
     name, label, limits, unchanged = "gamma", "power {:g}", (0.1, 10), 1
@@ -114,7 +133,7 @@ class Saturation(ScalarSweep):
 
 
 @dataclass(frozen=True)
-class CameraMatrix(ScalarSweep):
+class CameraMatrix(ScalarSweep, _MixOfLight):
     """Another sensor: channels leak, and white stays white."""
 
     name, label, limits, unchanged = "camera-matrix", "leak {:g}", (0, 1), 0
@@ -125,6 +144,3 @@ class CameraMatrix(ScalarSweep):
     def at(self, level: Level, draws: Draws) -> Tensor:
         leaks = (2 * draws.uniform(3, 3) - 1) * (1 - torch.eye(3)) * level.parameters[0]
         return (leaks + torch.diag_embed(1 - leaks.sum(2))).flatten(1)
-
-    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        return from_linear(affine(to_linear(images), parameters.reshape(-1, 3, 3)))

@@ -37,7 +37,10 @@ class Sweep(Attack):
         """On a CPU, a few images at a time: fresh memory for a whole batch's floats costs more than the arithmetic."""
         step = max(1, _PIXELS_AT_ONCE // pixels.shape[-2:].numel() if pixels.is_cpu else len(pixels))
         parts = zip(pixels.split(step), parameters.expand(len(pixels), *parameters.shape[1:]).split(step), strict=True)
-        return torch.cat([Attack.render(self, *part) for part in parts])
+        return torch.cat([self._render_few(*part) for part in parts])
+
+    def _render_few(self, pixels: Tensor, parameters: Tensor) -> Tensor:
+        return super().render(pixels, parameters)
 
     def draw(self, draws: Draws) -> Tensor:
         choices = torch.stack([self.at(level, draws) for level in self.levels()])

@@ -17,6 +17,16 @@ def to_uint8(images: Tensor) -> Tensor:
     return (images.clamp(0, 1) * 255).round().to(torch.uint8)
 
 
+def all_levels(device: torch.device) -> Tensor:
+    """A gray uint8 image `(1, 3, 1, 256)` with each level once. What becomes of it is a table for `looked_up`."""
+    return torch.arange(256, dtype=torch.uint8, device=device).expand(1, 3, 1, 256)
+
+
+def looked_up(tables: Tensor, pixels: Tensor) -> Tensor:
+    """Replace uint8 `pixels` from one table `(1, 3, 1, 256)`, or from one for each image."""
+    return tables.expand(*pixels.shape[:3], 256).gather(3, pixels.long())
+
+
 def is_in_unit_range(images: Tensor) -> bool:
     """False for floats in 0..255, and for those that were centered or normalized."""
     if images.numel() == 0:

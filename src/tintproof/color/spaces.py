@@ -20,7 +20,8 @@ def to_linear(images: Tensor) -> Tensor:
 def from_linear(light: Tensor) -> Tensor:
     """Clip as a sensor would, and apply sRGB's transfer curve."""
     light = light.clamp(0, 1)
-    return torch.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
+    # The straight part lies below the curved one up to the knee, and above it from there on.
+    return torch.minimum(light * 12.92, 1.055 * light.clamp(min=0.0031308) ** (1 / 2.4) - 0.055)
 
 
 def to_hsv(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
