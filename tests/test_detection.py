@@ -4,6 +4,8 @@ import json
 import shutil
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -15,6 +17,7 @@ from toys import COLORS, color_model, stored, write_color_folders
 
 import tintproof
 from tintproof import InputError
+from tintproof.models.compiled import CompiledDetector, traced
 from tintproof.report.bootstrap import resampling_weights
 from tintproof.report.statistics import Design
 from tintproof.tasks import DETECTION
@@ -118,6 +121,36 @@ def test_functions_and_onnx_files_score_alike(scenes, tmp_path):
         assert report.clean.score == pytest.approx(pycocotools_map(scenes))
 
 
+def test_boxes_in_shares_may_stick_out_of_the_image():
+    box = [-0.02, 0.1, 1.03, 0.9, 0.8, 1]
+    model = detector(lambda images: torch.tensor([[box]] * len(images)))
+    assert model(torch.rand(1, 3, 48, 48))[0, 0].tolist() == pytest.approx(box)
+
+
+class Rows(nn.Module):
+    def forward(self, images):
+        boxes, scores, labels = Blobs().batched(images)
+        return torch.cat([boxes, scores[..., None], labels[..., None]], 2)
+
+
+def exported_by_ultralytics(network, path, task="detect"):
+    torch.onnx.export(network.eval(), torch.rand(1, 3, 48, 48), path, output_names=["output0"], verbose=False)
+    stored = onnx.load(path)
+    about = {"author": "Ultralytics", "task": task, "imgsz": "[48, 48]", "names": str(dict(enumerate(COLORS)))}
+    onnx.helper.set_model_props(stored, about)
+    onnx.save(stored, path)
+    return path
+
+
+def test_an_ultralytics_export_needs_no_options(scenes, tmp_path):
+    report = tintproof.audit(exported_by_ultralytics(Rows(), tmp_path / "m.onnx"), scenes / "yolo", attacks="bgr")
+    assert report.clean.score == pytest.approx(pycocotools_map(scenes))
+    with pytest.raises(InputError, match="nms=True"):
+        tintproof.audit(exported_by_ultralytics(nn.Flatten(2), tmp_path / "raw.onnx"), scenes / "yolo")
+    with pytest.raises(InputError, match="is a segmentation model"):
+        tintproof.load_model(exported_by_ultralytics(Rows(), tmp_path / "masks.onnx", "segment"))
+
+
 def test_a_bootstrap_sample_scores_as_its_repeated_images_do():
     random = np.random.default_rng(0)
     corners = random.random((12, 5, 2)) / 2
@@ -175,16 +208,68 @@ def test_torchvisions_detectors_load_with_their_own_classes(tmp_path):
     assert tintproof.load_model(f"torchvision:{name}", stored(model, tmp_path / "model")).task is DETECTION
 
 
-def test_a_transformers_detector_gives_its_processors_boxes(tmp_path):
+def write_yolos(folder):
     import transformers
 
     shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     config = transformers.YolosConfig(
         image_size=[32, 32], initializer_range=1.0, id2label=dict(enumerate(COLORS)), **shape
     )
+    torch.manual_seed(0)
     network = transformers.YolosForObjectDetection(config).eval()
     processor = transformers.YolosImageProcessor(size={"shortest_edge": 32, "longest_edge": 64})
-    network.save_pretrained(tmp_path), processor.save_pretrained(tmp_path)
+    network.save_pretrained(folder), processor.save_pretrained(folder)
+    return network, processor
+
+
+class Queries(nn.Module):
+    """As DETR answers. It looks at `rows` of an image, which may depend on its size in a way that no trace follows."""
+
+    def __init__(self, rows=lambda images: images):
+        super().__init__()
+        self.rows, self.head = rows, nn.Linear(3, 16)
+
+    def forward(self, images):
+        values = 5 * self.head(self.rows(images).amax((2, 3))).unflatten(1, (2, 8))
+        return {"logits": values[..., :4], "pred_boxes": values[..., 4:].sigmoid()}
+
+
+def test_a_compiled_detector_gives_the_plain_ones_answers(scenes, tmp_path):
+    write_yolos(tmp_path)
+    plain, fused = (
+        tintproof.audit(tmp_path, scenes / "yolo", attacks="bgr", engine=each) for each in ("plain", "fused")
+    )
+    assert fused.provenance.engine.name == "fused"
+    assert fused.attacks["bgr"].flip_rate == plain.attacks["bgr"].flip_rate
+    assert fused.attacks["bgr"].score == pytest.approx(plain.attacks["bgr"].score)
+
+
+def test_a_size_that_the_trace_does_not_hold_for_is_served_by_the_network():
+    traced_one = Queries().requires_grad_(False)
+    network = Queries(lambda images: images[:, :, :2] if images.shape[2] < 40 else images)
+    network.head = traced_one.head
+    compiled, calls = CompiledDetector(traced(detector(traced_one)), network), []
+    network.register_forward_hook(lambda *_: calls.append(None))
+    for height in (32, 48):
+        images = torch.rand(1, 3, height, 48)
+        expected, _ = network(images), compiled(images)
+        calls.clear()
+        assert torch.allclose(compiled(images)["logits"], expected["logits"], atol=1e-4)
+        assert len(calls) == (height == 32)
+
+
+def test_an_exported_transformers_detector_keeps_its_processor(tmp_path):
+    network, _ = write_yolos(tmp_path)
+    names = {"input_names": ["pixel_values"], "output_names": ["logits", "pred_boxes"]}
+    torch.onnx.export(network, torch.rand(1, 3, 32, 48), tmp_path / "model.onnx", verbose=False, **names)
+    original, exported = tintproof.load_model(tmp_path), tintproof.load_model(tmp_path / "model.onnx")
+    images = exported.prepare(Image.effect_noise((60, 40), 50))[None]
+    assert exported.preprocessing == original.preprocessing
+    assert torch.allclose(exported(images).sort(1).values, original(images).sort(1).values, atol=1e-3)
+
+
+def test_a_transformers_detector_gives_its_processors_boxes(tmp_path):
+    network, processor = write_yolos(tmp_path)
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 255, (40, 60, 3), np.uint8))
     outputs = network(processor(picture, return_tensors="pt")["pixel_values"])
     (theirs,) = processor.post_process_object_detection(outputs, 0, [(1, 1)])
@@ -214,6 +299,15 @@ def test_a_detector_is_hardened_against_the_dark(scenes, tmp_path):
     result = tintproof.harden(detector(), scenes / "yolo", out=tmp_path / "model", **options)
     assert result.comparison.attacks["exposure:stops=-2"].change > 0.2
     assert tintproof.load_model(Blobs(), tmp_path / "model").is_hardened
+
+    with pytest.raises(InputError, match="--front-end"):
+        tintproof.export(result.model, tmp_path / "front.onnx")
+    session = onnxruntime.InferenceSession(tintproof.export(result.model, tmp_path / "front.onnx", front_end=True))
+    for size in ((32, 32), (48, 32), (20, 90)):
+        dark = nn.functional.interpolate(torch.rand(1, 3, 4, 4), size) / 2
+        assert np.allclose(session.run(None, {"images": dark.numpy()})[0], result.model.shield(dark), atol=1e-4)
+    with pytest.raises(InputError, match="is a front end alone"):
+        tintproof.load_model(tmp_path / "front.onnx")
 
 
 def test_stray_json_and_yaml_leave_class_folders_as_they_are(tmp_path):

@@ -139,6 +139,8 @@ def test_a_corrector_and_a_shield_export_to_onnx_with_the_same_answers(fixed, tm
     assert (list(path.parent.iterdir()), b"site-packages" in path.read_bytes()) == ([path], False)
     with pytest.raises(InputError, match="--overwrite"):
         export(model, path)
+    alone = onnxruntime.InferenceSession(export(model, path, front_end=True, overwrite=True))
+    assert np.allclose(alone.run(None, {"images": images.numpy()})[0], model.shield(images).detach(), atol=1e-3)
 
 
 def test_without_data_only_the_classes_that_the_shipped_shield_knows(model, tmp_path):

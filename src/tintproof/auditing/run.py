@@ -53,11 +53,7 @@ class Run:
     def new_state(self, batch_size: int, engine: EngineChoice) -> State:
         passes = self._passes_promised(self._everything, 0) // self._ranks.count
         tuning = self._engine.tune(self._calibration(batch_size), passes, engine)
-        if (seconds := passes * tuning.seconds_per_image) > _SECONDS_WORTH_A_WARNING:
-            self._progress.note(
-                f"This takes about {duration(seconds)} ({passes:,} passes through the model), and longer if the "
-                "verdict needs more images. --suite camera, --limit or a smaller --size shorten it."
-            )
+        self._announce(passes, tuning.seconds_per_image)
         self._journal.discard()
         return State(format_version=FORMAT_VERSION, settings=self._spec.identity, batch_size=batch_size, tuning=tuning)
 
@@ -91,6 +87,16 @@ class Run:
         least = min(len(self._spec.images), 3 * PROBE_IMAGES)
         attacks = [plan.attack for plan in self._spec.plans.values() if plan.looks[-1] >= least]
         return list(probe_model(self._engine, probe, attacks, self._gradients, self._spec.seed))
+
+    def _announce(self, passes: int, seconds_each: float) -> None:
+        if passes * seconds_each <= _SECONDS_WORTH_A_WARNING:
+            return
+        most = self._passes_promised(self._everything, 0, to_the_end=True) // self._ranks.count
+        longest = f", or up to {duration(most * seconds_each)} if the verdict needs all images" if most > passes else ""
+        self._progress.note(
+            f"This takes about {duration(passes * seconds_each)} ({passes:,} passes through the model){longest}. "
+            "--suite camera, --limit or a smaller --size shorten it."
+        )
 
     def _work_through(self, positions: Indices, conditions: Conditions, evaluator: Evaluator, state: State) -> None:
         """The images are cut into the same pieces at any number of ranks, and whether or not it was interrupted."""
@@ -171,12 +177,12 @@ class Run:
         """The most forward passes that an image takes, its clean one included."""
         return 1 + sum(len(passes) * max(1, self.attack_specs[key].query_budget) for key, passes in conditions.items())
 
-    def _passes_promised(self, running: Conditions, start: int) -> int:
-        """From this many images on, until each attack's next look."""
+    def _passes_promised(self, running: Conditions, start: int, to_the_end: bool = False) -> int:
+        """From this many images on, until each attack's next look, or its last."""
         passes = len(self._spec.images) - start
         for key, numbers in running.items():
-            look = next(look for look in self._spec.plans[key].looks if look > start)
-            passes += (look - start) * (self._cost({key: numbers}) - 1)
+            ahead = [look for look in self._spec.plans[key].looks if look > start]
+            passes += (ahead[-1 if to_the_end else 0] - start) * (self._cost({key: numbers}) - 1)
         return passes
 
     def _fitted(self, plan: Plan, batch_size: int) -> Attack:

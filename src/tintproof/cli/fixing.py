@@ -136,12 +136,17 @@ def export(
     model: o.Model,
     file: Annotated[Path, Argument(metavar="FILE.onnx", help="The file to write.")],
     *,
+    front_end: Annotated[
+        bool, Option("--front-end", help="Write only a hardened model's color correction, as a detector needs.")
+    ] = False,
     overwrite: o.Overwrite = False,
     loading: ModelOptions,
 ) -> None:
     """Write one ONNX file, with the shield and the normalization inside."""
     classifier = loading.load(model)
-    tintproof.export(classifier, file, overwrite=overwrite)
-    height, width = classifier.preprocessing.size
+    tintproof.export(classifier, file, front_end=front_end, overwrite=overwrite)
+    height, width = ("H", "W") if front_end else classifier.preprocessing.size
     say(f"Wrote {file}, and checked its answers with ONNX Runtime.")
     say(f"Input 'images': float32 RGB in 0..1, (N, 3, {height}, {width}).")
+    if front_end:
+        say("Run it after your resize, and before any padding and normalization.")

@@ -116,7 +116,7 @@ def _open_file(path: Path, layout: Layout) -> Source | None:
         archive = open_archive(path)
         if layout.format == "webdataset" or (not layout.format and is_shard(archive)):
             return Source(str(path), (), lambda split: list_shards(path, [archive], None, layout))
-        return _open_tree(_unwrapped(archive), layout)
+        return _open_tree(archive, layout)
     if not layout.format and (detection := open_coco_file(path) or open_yolo_file(path)):
         return detection
     if layout.format == "table" or (not layout.format and path.suffix.lower() in TABLE_SUFFIXES):
@@ -136,11 +136,15 @@ def _open_folder(path: Path, layout: Layout) -> Source | None:
                 return list_shards(path, list(map(open_archive, shards[str(split)])), split, layout)
 
             return Source(str(path), shards, list_split)
-    return _open_tree(_unwrapped(tree), layout)
+    return _open_tree(tree, layout)
 
 
 def _open_tree(tree: Tree, layout: Layout) -> Source | None:
-    if not layout.format and (known := _open_known(tree) or open_yolo(tree) or open_coco(tree)):
+    if not layout.format and (with_boxes := open_yolo(tree) or open_coco(tree)):
+        return with_boxes
+    if inner := _wrapped_in(tree):
+        return _open_tree(tree.inside(inner), layout)
+    if not layout.format and (known := _open_known(tree)):
         return known
     if layout.allows("table") and (labeled := open_labeled_folder(tree, layout)):
         return labeled
@@ -156,13 +160,13 @@ def _open_known(tree: Tree) -> Source | None:
     return open_cifar(tree) or open_caltech(tree) or open_tiny_imagenet(tree)
 
 
-def _unwrapped(tree: Tree) -> Tree:
+def _wrapped_in(tree: Tree) -> str | None:
     """Data is often packed or unpacked inside one more folder. A split's folder stays, and so does one with a table."""
     inner = only_wrapper(tree)
     has_table = any(name.lower().endswith((".csv", ".tsv", ".jsonl")) for name in tree.entries().files)
     if inner is None or has_table or (isinstance(tree, Folder) and are_splits([inner])):
-        return tree
-    return tree if open_yolo(tree) or open_coco(tree) else _unwrapped(tree.inside(inner))
+        return None
+    return inner
 
 
 def _files_in(path: Path, suffixes: tuple[str, ...]) -> list[Path]:

@@ -14,9 +14,9 @@ from tintproof.data.imageset import ImageSet
 from tintproof.data.source import Source
 from tintproof.data.trees import Folder, Tree
 from tintproof.errors import InputError, reason
+from tintproof.tasks.boxes import LARGEST_SHARE
 
 _SUFFIXES, _SPLITS = (".yaml", ".yml"), ("train", "val", "test")
-_LARGEST_SHARE = 1.5  # Boxes may stick out of their image, but not this far.
 
 
 def open_yolo_file(path: Path) -> Source | None:
@@ -110,7 +110,7 @@ def _boxes(tree: Tree, file: str, class_count: int) -> list[list[float]]:
 def _box(line: str, class_count: int) -> list[float]:
     """A polygon counts as the box around it."""
     label, *values = map(float, line.split())
-    if label not in range(class_count) or not all(abs(value) <= _LARGEST_SHARE for value in values):
+    if label not in range(class_count) or not all(abs(value) <= LARGEST_SHARE for value in values):
         raise ValueError(line)
     if len(values) > 5:
         return [min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]), 1, label]

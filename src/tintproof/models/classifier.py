@@ -79,9 +79,13 @@ class Classifier(nn.Module):
 
     def network_scores(self, inputs: Tensor) -> Tensor:
         if self.task is DETECTION:
-            padded = self.preprocessing.padded(inputs)
-            return detections_in(self.network(padded), padded, inputs.shape[2:], len(self.classes or ()))
+            return self.detections(self.network, inputs)
         return (embeddings_in if self.task.needs_gallery else scores_in)(self.network(inputs), self.output_name)
+
+    def detections(self, network: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+        """`network` is the model's own, or one that stands in for it."""
+        padded = self.preprocessing.padded(inputs)
+        return detections_in(network(padded), padded, inputs.shape[2:], len(self.classes or ()))
 
     def in_bfloat16(self, images: Tensor, enabled: bool = True) -> Tensor:
         """Logits from the network under autocast. The shield's whitening needs float32, and keeps it."""

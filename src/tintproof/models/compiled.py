@@ -6,6 +6,7 @@ Tracing records one path through the user's code, so whoever uses the result mus
 import sys
 import sysconfig
 import warnings
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, Literal
 
@@ -14,23 +15,22 @@ import torch
 from torch import Tensor, nn
 
 from tintproof.models.classifier import Classifier
+from tintproof.tasks import DETECTION
+
+TOLERANCE = 1e-4
+
+# Detectors that give these have outputs of one size. In the others, the steps depend on what is in the image.
+_QUERY_OUTPUTS = ("logits", "pred_boxes")
 
 
 class CompiledNetwork:
     """From images that have been through the shield to the network's scores. All cores work on chunks of a batch."""
 
     def __init__(self, graph: Any, precision: Literal["f32", "bf16"], shape: tuple[int, int, int, int]) -> None:
-        openvino = _openvino()
         fixed = graph.clone()
         fixed.reshape(list(shape))  # Any other shape would have to prepare its own kernels.
-        settings = {
-            "INFERENCE_PRECISION_HINT": precision,
-            "PERFORMANCE_HINT": "THROUGHPUT",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            "ENABLE_CPU_PINNING": False,  # Ranks on one host would all take the same cores.
-        }
         self._shape = shape
-        self._queue = openvino.AsyncInferQueue(_core().compile_model(fixed, "CPU", settings))
+        self._queue = _openvino().AsyncInferQueue(_compile(fixed, precision, "THROUGHPUT"))
         self._queue.set_callback(lambda request, scores: scores.append(request.get_output_tensor().data.copy()))
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -45,14 +45,51 @@ class CompiledNetwork:
         return torch.from_numpy(np.concatenate([slot[0] for slot in scores])[: len(inputs)])
 
 
+class CompiledDetector:
+    """Stands in for a detector's network, at any image size.
+
+    A trace may hold for some sizes only. So each new size is checked, and the network itself serves those that fail.
+    """
+
+    def __init__(self, graph: Any, network: nn.Module) -> None:
+        self._compiled, self._network = _compile(graph, "f32", "LATENCY"), network
+        self._holds_at: dict[torch.Size, bool] = {}
+
+    def __call__(self, inputs: Tensor) -> Any:
+        if inputs.shape not in self._holds_at:
+            self._holds_at[inputs.shape] = self._holds_for(inputs)
+        return self._run(inputs) if self._holds_at[inputs.shape] else self._network(inputs)
+
+    def _run(self, inputs: Tensor) -> Mapping[str, Tensor]:
+        results = self._compiled(inputs.contiguous().numpy()).to_tuple()
+        return dict(zip(_QUERY_OUTPUTS, map(torch.from_numpy, results), strict=True))
+
+    def _holds_for(self, inputs: Tensor) -> bool:
+        try:
+            ours = self._run(inputs)
+        except RuntimeError:
+            return False
+        expected = self._network(inputs)
+        return all(agree(ours[name], expected[name], TOLERANCE) for name in _QUERY_OUTPUTS)
+
+
+def agree(outputs: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """To within that share of the largest value."""
+    scale = float(expected.nan_to_num(neginf=0, posinf=0).abs().max())
+    return outputs.shape == expected.shape and torch.allclose(outputs, expected, 0, tolerance * scale, equal_nan=True)
+
+
 def traced(model: Classifier) -> Any | None:
-    """OpenVINO's graph of the normalization and the network, or None if they cannot be traced faithfully."""
+    """OpenVINO's graph for one of the classes above, or None if the model cannot be traced faithfully."""
     if not model.mean.is_cpu or not any(True for _ in model.network.parameters()):
         return None
+    part: nn.Module = _Scores(model)
+    example, shape = model.sample_images(), [-1, 3, *model.preprocessing.size]
+    if model.task is DETECTION:
+        part, example, shape = _Queries(model.network), model.preprocessing.padded(example), [-1, 3, -1, -1]
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
-            shape = [-1, 3, *model.preprocessing.size]
-            graph = _openvino().convert_model(_Scores(model).eval(), example_input=model.sample_images(), input=shape)
+            graph = _openvino().convert_model(part.eval(), example_input=example, input=shape)
     except Exception:  # Tracing runs the user's code, and it may raise anything.
         return None
     # Libraries branch on shapes alone. The user's own code may branch on the image, which a trace would miss.
@@ -68,6 +105,26 @@ class _Scores(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model.network_scores(self.model.normalized(images))
+
+
+class _Queries(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        result = self.network(inputs)
+        return tuple(result[name] for name in _QUERY_OUTPUTS)
+
+
+def _compile(graph: Any, precision: str, aim: Literal["THROUGHPUT", "LATENCY"]) -> Any:
+    settings = {
+        "INFERENCE_PRECISION_HINT": precision,
+        "PERFORMANCE_HINT": aim,
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,  # Ranks on one host would all take the same cores.
+    }
+    return _core().compile_model(graph, "CPU", settings)
 
 
 @cache

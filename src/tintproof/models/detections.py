@@ -9,12 +9,13 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert
 
 from tintproof.errors import InputError, some
-from tintproof.tasks.boxes import CLASS, COLUMNS, MOST_BOXES, SCORE
+from tintproof.tasks.boxes import CLASS, COLUMNS, LARGEST_SHARE, MOST_BOXES, SCORE
 
 _PARTS = {"boxes": ("box",), "scores": ("score", "conf"), "labels": ("label", "class")}
 
 
 def looks_like_detections(result: Any) -> bool:
+    result = _unnamed(result)
     if isinstance(result, Mapping):
         return any("box" in str(key) for key in result)
     if isinstance(result, Tensor):
@@ -27,16 +28,19 @@ def looks_like_detections(result: Any) -> bool:
 
 def detections_in(result: Any, inputs: Tensor, shown: Sequence[int], class_count: int) -> Tensor:
     """`(N, MOST_BOXES, 6)`, best first. `shown` is the size of the images, which `inputs` may be padded beyond."""
+    result = _unnamed(result)
     if not looks_like_detections(result):
+        shape = f"shape {tuple(result.shape[1:])} for an image" if isinstance(result, Tensor) else "something else"
         raise InputError(
             "A detector must return boxes, scores and labels: a dict of them for each image, or for the batch, or "
-            f"rows (images, boxes, 6). This model returns a {type(result).__name__} of something else. Check --task."
+            f"rows (images, boxes, 6). This model returns {shape}. Check --task, or include its non-maximum "
+            "suppression, as `yolo export format=onnx nms=True` does."
         )
     sides = inputs.new_tensor([inputs.shape[3], inputs.shape[2]] * 2)
     found = []
     for boxes, scores, labels in _of_each_image(result, class_count):
         is_in_shares = "pred_boxes" in result if isinstance(result, Mapping) else False
-        if is_in_shares or (len(boxes) and boxes.max() <= 1):  # No box in pixels is that small.
+        if is_in_shares or (len(boxes) and boxes.max() <= LARGEST_SHARE):
             boxes = boxes * sides
         boxes = boxes.reshape(-1, 4) / inputs.new_tensor([shown[1], shown[0]] * 2)
         rows = torch.cat([boxes, scores[:, None], labels[:, None]], 1).to(inputs)
@@ -44,6 +48,11 @@ def detections_in(result: Any, inputs: Tensor, shown: Sequence[int], class_count
         rows = rows[rows[:, SCORE].argsort(descending=True, stable=True)[:MOST_BOXES]]
         found.append(F.pad(rows, (0, 0, 0, MOST_BOXES - len(rows)), value=-1))
     return torch.stack(found)
+
+
+def _unnamed(result: Any) -> Any:
+    """An ONNX file names even its only output."""
+    return next(iter(result.values())) if isinstance(result, Mapping) and len(result) == 1 else result
 
 
 def _of_each_image(result: Any, class_count: int) -> list[Any]:

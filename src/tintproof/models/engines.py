@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
-from tintproof.models.compiled import CompiledNetwork, traced
+from tintproof.models.compiled import TOLERANCE, CompiledDetector, CompiledNetwork, agree, traced
 from tintproof.models.copying import copied
 from tintproof.models.outputs import as_logits
 from tintproof.runtime.devices import full_precision, has_native_bfloat16
@@ -31,7 +31,6 @@ _SECONDS_WORTH_TUNING = 6
 _TUNING_SHARE = 0.015
 _CALIBRATION_RANGE = 64, CALIBRATION_IMAGES
 _LEAST_GAIN = 1.1
-_TOLERANCE = 1e-4
 # A call is close within this many deviations of bfloat16's error in the lead of the top class.
 _DEVIATIONS = 5
 _SAFETY = 2
@@ -67,7 +66,11 @@ class Engine:
         self.close_margin = tuning.close_margin
         self._exact: Logits = self.plain
         self._rough: Logits | None = None
-        if tuning.engine != "plain" and self._graph is not None:
+        if tuning.engine == "plain":
+            return
+        if self._graph is not None and self.model.task is DETECTION:
+            self._exact = self._compiled_detector
+        elif self._graph is not None:
             # Close calls and a search's queries come a few at a time, and small chunks waste less on filling up.
             self._exact = self._compiled("f32", max(1, self._batch_size // _CHUNKS_OF_CLOSE_CALLS))
         if tuning.engine == "bfloat16":
@@ -110,12 +113,14 @@ class Engine:
         first = next(batches)
         expected, seconds = _timed(self.plain, [first])
         best = Tuning("plain", seconds)
-        is_worth_tuning = seconds * passes >= _SECONDS_WORTH_TUNING and self.model.task is not DETECTION
-        if wanted == "plain" or (wanted == "auto" and not is_worth_tuning):
+        if wanted == "plain" or (wanted == "auto" and seconds * passes < _SECONDS_WORTH_TUNING):
             return best
         count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE)
-        calibration = [first, *islice(batches, int(count - 1) // len(first))]
-        for candidate in self._candidates(calibration, expected, wanted):
+        others = islice(batches, int(count - 1) // len(first))
+        is_detector = self.model.task is DETECTION
+        for candidate in (
+            self._for_a_detector(first) if is_detector else self._candidates([first, *others], expected, wanted)
+        ):
             if candidate.engine == wanted:
                 return candidate
             if wanted == "auto" and candidate.seconds_per_image * _LEAST_GAIN < best.seconds_per_image:
@@ -124,14 +129,20 @@ class Engine:
             raise InputError(f"{self.model.name} cannot run with --engine {wanted}. Leave that option out.")
         return best
 
+    def _for_a_detector(self, images: Tensor) -> Iterator[Tuning]:
+        """A compiled one checks itself."""
+        if self._graph is not None and not self.depends_on_batch:
+            with suppress(RuntimeError):
+                yield Tuning("fused", _timed(self._compiled_detector, [images])[1])
+
     def _candidates(self, batches: list[Tensor], expected: Tensor, wanted: EngineChoice) -> Iterator[Tuning]:
-        if self.depends_on_batch or self.model.task is DETECTION or not list(self.model.network.parameters()):
+        if self.depends_on_batch or not list(self.model.network.parameters()):
             return
         device = self.model.mean.device
         with suppress(RuntimeError, TypeError):  # Some operations cannot be compiled, or have no bfloat16 form.
             self.use(Tuning("fused", 0))
             exact, exact_seconds = _timed(self._exact, batches)
-            if not _agree(exact[: len(expected)], expected, _TOLERANCE):
+            if not agree(exact[: len(expected)], expected, TOLERANCE):
                 return
             # A GPU's own kernels are left as they are.
             if self._graph is not None or (wanted == "fused" and device.type != "cpu"):
@@ -148,6 +159,11 @@ class Engine:
     @cached_property
     def _graph(self) -> Any | None:
         return traced(self.model)
+
+    @cached_property
+    def _compiled_detector(self) -> Logits:
+        model, network = self.model, CompiledDetector(self._graph, self.model.network)
+        return partial(self._in_batches, lambda images: model.detections(network, model.network_input(images)))
 
     def _compiled(self, precision: Literal["f32", "bf16"], chunk: int) -> Logits:
         if (precision, chunk) not in self._built:
@@ -205,7 +221,7 @@ def _depends_on_batch(model: Classifier) -> bool:
     images = model.sample_images(3) * model.mean.new_tensor([0.3, 1, 3]).view(3, 1, 1, 1)
     with full_precision(images.device):
         together = model(images[:2])
-        return _agree(model(images[:2]), together, 0) and not _agree(model(images[::2])[:1], together[:1], _TOLERANCE)
+        return agree(model(images[:2]), together, 0) and not agree(model(images[::2])[:1], together[:1], TOLERANCE)
 
 
 def _timed(logits: Logits, batches: list[Tensor]) -> tuple[Tensor, float]:
@@ -217,11 +233,6 @@ def _timed(logits: Logits, batches: list[Tensor]) -> tuple[Tensor, float]:
         float(results[-1].flatten()[0])  # Waits for a GPU.
         seconds.append((time.perf_counter() - started) / len(batch))
     return torch.cat(results[: len(batches)]), min(seconds)
-
-
-def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
-    scale = float(expected.nan_to_num(neginf=0, posinf=0).abs().max())
-    return torch.allclose(logits, expected, 0, tolerance * scale, equal_nan=True)
 
 
 def _spot_checked(images: Tensor) -> Tensor:

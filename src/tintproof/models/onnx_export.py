@@ -1,13 +1,15 @@
-"""One ONNX file with the shield and the normalization inside."""
+"""One ONNX file with the shield and the normalization inside, or with a front end alone."""
 
 import json
 import logging
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tintproof.errors import InputError, reason, require_extra
 from tintproof.models.callables import CallableNetwork
@@ -15,20 +17,32 @@ from tintproof.models.classifier import Classifier
 from tintproof.models.copying import make_pruning_permanent
 from tintproof.models.loading import Model, load_model
 from tintproof.models.manifest import ONNX
-from tintproof.models.onnx_models import FORMAT_VERSION, METADATA_KEY, OnnxNetwork, is_our_export, without_source_paths
+from tintproof.models.onnx_models import (
+    FORMAT_VERSION,
+    FRONT_END_ALONE,
+    METADATA_KEY,
+    OnnxNetwork,
+    is_our_export,
+    without_source_paths,
+)
+from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.task_choice import stored_task
 from tintproof.runtime.files import PathLike, atomic_file, require_apart, require_replaceable
 from tintproof.tasks import DETECTION
 
 _TOLERANCE = 1e-3
 _OLDEST_OPSET = 18  # That torch exports.
+_BATCH, _ANY_SIZE = {0: "batch"}, {0: "batch", 2: "height", 3: "width"}
 
 
-def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
+def export(model: Model, path: PathLike, *, front_end: bool = False, overwrite: bool = False) -> Path:
     """Write a model as ONNX that takes float32 `images` `(N, 3, H, W)`, RGB in 0..1.
 
     It gives `logits` or, for a model that was ONNX already, that model's own outputs. The file is kept only if
     ONNX Runtime gives the same answers with it as the model does.
+
+    Args:
+        front_end: Write only a hardened model's color correction. It takes any size, and gives `corrected` images.
     """
     path = Path(path)
     if path.suffix != ".onnx":
@@ -37,40 +51,68 @@ def export(model: Model, path: PathLike, *, overwrite: bool = False) -> Path:
     classifier = load_model(model).working_copy(torch.device("cpu"))
     require_apart(path, *classifier.sources, *(source / ONNX for source in classifier.sources if _is_onnx(classifier)))
     require_replaceable(path, is_our_export, overwrite)
-    make_pruning_permanent(classifier.network)
-    if isinstance(classifier.network, CallableNetwork):
-        raise InputError(f"{classifier.name} is a Python function, which ONNX cannot hold. Export the model inside it.")
-    if classifier.task is DETECTION:
-        raise InputError(f"{classifier.name} is a detector, which cannot be exported yet. Serve it with load_model.")
-    classifier.count_outputs()
+    with atomic_file(path) as draft:
+        draft.write_bytes((_front_end_alone if front_end else _whole)(classifier))
+    return path
 
-    network, outputs, output_name = classifier.network, classifier.outputs, classifier.output_name
+
+def _whole(model: Classifier) -> bytes:
+    if model.task is DETECTION:
+        raise InputError(f"{model.name} is a detector, which cannot be exported whole. {_way_out(model)}")
+    if isinstance(model.network, CallableNetwork):
+        raise InputError(f"{model.name} is a Python function, which ONNX cannot hold. {_way_out(model)}")
+    make_pruning_permanent(model.network)
+    model.count_outputs()
+
+    network, outputs, output_name = model.network, model.outputs, model.output_name
     if isinstance(network, OnnxNetwork):
-        proto = _in_front_of(classifier, network)
+        proto = _in_front_of(model, network)
     else:
-        proto, outputs, output_name = _trace(classifier, classifier, "logits", None, None), "logits", None
+        proto, outputs, output_name = _trace(model, model, "logits", model.sample_images(), _BATCH), "logits", None
     # What is left of the preprocessing is the resize. With it, audit needs no options to read the file.
-    plain = {"mean": 0, "std": 1, "input_range": 1, "channels": "rgb"}
-    usage: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "hardened": classifier.is_hardened,
-        "classes": classifier.classes,
-        "outputs": outputs,
-    }
-    usage |= {"output_name": output_name, **stored_task(classifier)}
-    usage["preprocessing"] = classifier.preprocessing.model_dump(mode="json") | plain
+    resize = model.preprocessing.model_dump(mode="json") | {"mean": 0, "std": 1, "input_range": 1, "channels": "rgb"}
+    written = _with_usage(
+        proto,
+        hardened=model.is_hardened,
+        classes=model.classes,
+        outputs=outputs,
+        output_name=output_name,
+        preprocessing=resize,
+        **stored_task(model),
+    )
+    exported = Classifier(
+        OnnxNetwork(written, model.name), Preprocessing.model_validate(resize), outputs=outputs, output_name=output_name
+    )
+    exported.task = model.task
+    _require_agreement(model, model, exported, model.sample_images(5))
+    return written
+
+
+def _front_end_alone(model: Classifier) -> bytes:
+    if model.shield is None:
+        raise InputError(f"{model.name} has no front end. Give a folder that `harden --method shield` wrote.")
+    images = model.sample_images(5)
+    # Unequal sides, or the exporter would take them for one length.
+    traced_on, checked_on = (F.interpolate(images, size, mode="bilinear") for size in ((48, 64), (75, 50)))
+    proto = _trace(model, model.shield, "corrected", traced_on, _ANY_SIZE)
+    written = _with_usage(proto, **{FRONT_END_ALONE: True})
+    exported = OnnxNetwork(written, model.name)
+    _require_agreement(model, model.shield, lambda images: exported(images)["corrected"], checked_on)
+    return written
+
+
+def _way_out(model: Classifier) -> str:
+    if model.shield is None:
+        return "Serve it as it is."
+    return "Serve it with load_model, or pass --front-end to export what goes in front of it."
+
+
+def _with_usage(proto: Any, **usage: Any) -> bytes:
     others = {entry.key: entry.value for entry in proto.metadata_props}
     del proto.metadata_props[:]
-    for key, value in (others | {METADATA_KEY: json.dumps(usage)}).items():
+    for key, value in (others | {METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **usage})}).items():
         proto.metadata_props.add(key=key, value=value)
-
-    with atomic_file(path) as draft:
-        draft.write_bytes(written := without_source_paths(proto.SerializeToString()))
-        resize = classifier.preprocessing.model_validate(usage["preprocessing"])
-        exported = Classifier(OnnxNetwork(written, path), resize, outputs=outputs, output_name=output_name)
-        exported.task = classifier.task
-        _require_agreement(classifier, exported)
-    return path
+    return without_source_paths(proto.SerializeToString())
 
 
 def _is_onnx(model: Classifier) -> bool:
@@ -97,14 +139,17 @@ def _in_front_of(model: Classifier, network: OnnxNetwork) -> Any:
         back = back if opset >= _OLDEST_OPSET else version_converter.convert_version(back, _OLDEST_OPSET)
     except RuntimeError as error:
         raise InputError(f"{model.name} cannot be upgraded ({reason(error)}). Export it at opset 18.") from error
-    front = _trace(model, _Front(model, network).eval(), "prepared", network.batch_size, max(opset, _OLDEST_OPSET))
+    images, free_axes = model.sample_images(network.batch_size or 2), {} if network.batch_size else _BATCH
+    front = _trace(model, _Front(model, network).eval(), "prepared", images, free_axes, max(opset, _OLDEST_OPSET))
     front.ir_version = back.ir_version = max(front.ir_version, back.ir_version)
     # Prefixed, so that no name clashes with one of ours, while the outputs keep theirs.
     back = compose.add_prefix(back, "model/", rename_outputs=False)
     return compose.merge_models(front, back, [("prepared", f"model/{network.input_name}")])
 
 
-def _trace(model: Classifier, part: nn.Module, output: str, batch_size: int | None, opset: int | None) -> Any:
+def _trace(
+    model: Classifier, part: nn.Module, output: str, images: Tensor, free_axes: dict[int, str], opset: int | None = None
+) -> Any:
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
@@ -112,17 +157,17 @@ def _trace(model: Classifier, part: nn.Module, output: str, batch_size: int | No
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 part,
-                (model.sample_images(batch_size or 2),),
+                (images,),
                 input_names=["images"],
                 output_names=[output],
-                dynamic_shapes=None if batch_size else ({0: torch.export.Dim("batch")},),
+                dynamic_shapes=(free_axes,) if free_axes else None,
                 opset_version=opset,
                 dynamo=True,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         cause = reason(error.__cause__ or error)
-        raise InputError(f"{model.name} cannot be expressed in ONNX ({cause}). Serve it with PyTorch.") from error
+        raise InputError(f"{model.name} cannot be expressed in ONNX ({cause}). {_way_out(model)}") from error
     finally:
         logger.setLevel(level)
     assert program is not None
@@ -130,9 +175,10 @@ def _trace(model: Classifier, part: nn.Module, output: str, batch_size: int | No
 
 
 @torch.no_grad()
-def _require_agreement(model: Classifier, exported: Classifier) -> None:
-    images = model.sample_images(5)
-    expected = model(images)
+def _require_agreement(
+    model: Classifier, part: nn.Module, exported: Callable[[Tensor], Tensor], images: Tensor
+) -> None:
+    expected = part(images)
     gap = (exported(images) - expected).abs().max()
     if not gap <= _TOLERANCE * max(1, expected.abs().max()):
-        raise InputError(f"In ONNX, the logits of {model.name} differ by {gap:.2g}. Serve it with PyTorch.")
+        raise InputError(f"In ONNX, the outputs of {model.name} differ by {gap:.2g}. Serve it with PyTorch.")

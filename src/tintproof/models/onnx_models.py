@@ -16,10 +16,12 @@ from tintproof.models.found import Found
 from tintproof.models.manifest import PROCESSOR_CONFIG
 from tintproof.models.task_choice import task_named
 from tintproof.models.transformers_models import describe_export
+from tintproof.models.ultralytics_exports import is_from_ultralytics, with_its_metadata
 from tintproof.runtime.versions import require_known_format
 
 # The key under which an exported file says how to use it.
 METADATA_KEY, FORMAT_VERSION = "tintproof", 1
+FRONT_END_ALONE = "front_end_alone"
 
 _INPUT_TYPES = {
     "tensor(float)": torch.float32,
@@ -117,8 +119,11 @@ def read_onnx(path: Path) -> Found:
     except Exception as error:  # Neither library has a base class for its errors.
         raise InputError(f"{path} is not a usable ONNX model ({reason(error)}). Export it again.") from error
 
-    if ours := network.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY):
-        return _as_exported(network, path, ours)
+    metadata = network.session.get_modelmeta().custom_metadata_map
+    if METADATA_KEY in metadata:
+        return _as_exported(network, path, metadata[METADATA_KEY])
+    if is_from_ultralytics(metadata):
+        return with_its_metadata(Found(network), metadata, path)
     for folder in (path.parent, *[path.parent.parent] * (path.parent.name == "onnx")):
         if network.input_name == "pixel_values" and (folder / PROCESSOR_CONFIG).exists():
             return describe_export(network, folder)
@@ -160,6 +165,10 @@ def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Found:
     try:
         stored = json.loads(metadata)
         require_known_format(path, stored["format_version"], FORMAT_VERSION)
+        if stored.get(FRONT_END_ALONE):
+            raise InputError(
+                f"{path} is a front end alone, and gives no answers. Give the model folder that it is from."
+            )
         settings = stored["preprocessing"], stored["classes"], stored["outputs"]
     except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise InputError(f"The tintproof metadata of {path} is damaged ({reason(error)}). Export it again.") from error

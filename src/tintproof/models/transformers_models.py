@@ -22,6 +22,10 @@ from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, T
 
 # Left to themselves, transformers fetches compiled kernels from the hub, and a config may name more.
 _NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+_STATED_TASKS: dict[str | None, Task] = {
+    "multi_label_classification": MULTI_LABEL,
+    "single_label_classification": CLASSIFICATION,
+}
 
 
 def is_transformers_model(network: nn.Module) -> bool:
@@ -69,12 +73,18 @@ def build_transformers(config: dict[str, Any]) -> nn.Module:
 
 
 def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = None) -> Found:
-    task, preprocessing = _task_of(type(network).__name__, network.config, type(network).__name__), preprocessing or {}
-    size = preprocessing.get("processor", {}).get("size") or {}
-    if task is DETECTION and size.get("longest_edge"):
-        preprocessing |= {"crop_mode": "fit", "size": (size["shortest_edge"], size["longest_edge"])}
+    task = _task_of(type(network).__name__, network.config, type(network).__name__)
+    preprocessing = _keeping_shape(preprocessing or {}) if task is DETECTION else preprocessing or {}
     classes = None if task is EMBEDDING else _classes(network.config.id2label, task)
     return Found(network, preprocessing, classes, "logits", origin="its image processor", task=task)
+
+
+def _keeping_shape(preprocessing: dict[str, Any]) -> dict[str, Any]:
+    """A detector's processor scales an image to fit two limits, where a classifier's gives one size."""
+    size = preprocessing.get("processor", {}).get("size") or {}
+    if not size.get("longest_edge"):
+        return preprocessing
+    return preprocessing | {"crop_mode": "fit", "size": (size["shortest_edge"], size["longest_edge"])}
 
 
 def _task_of(architecture: str, config: Any, source: object) -> Task | None:
@@ -91,8 +101,7 @@ def _task_of(architecture: str, config: Any, source: object) -> Task | None:
         "_", ""
     ):
         return EMBEDDING
-    stated = {"multi_label_classification": MULTI_LABEL, "single_label_classification": CLASSIFICATION}
-    return stated.get(config.problem_type)
+    return _STATED_TASKS.get(config.problem_type)
 
 
 def _auto_class(transformers: Any, config: Any, source: object) -> Any:
@@ -106,8 +115,13 @@ def describe_export(network: nn.Module, folder: Path) -> Found:
     """optimum writes the model's config and its processor's beside the ONNX file."""
     with _library(folder) as transformers:
         processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    labels = read_json(folder / CONFIG).get("id2label", {}) if (folder / CONFIG).exists() else {}
-    return Found(network, carried_by_processor(processor), _classes(labels), origin=PROCESSOR_CONFIG)
+    config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+    labels, preprocessing = config.get("id2label", {}), carried_by_processor(processor)
+    if any("ObjectDetection" in name for name in config.get("architectures") or ()):
+        classes = _classes(labels, DETECTION)
+        return Found(network, _keeping_shape(preprocessing), classes, "logits", origin=PROCESSOR_CONFIG, task=DETECTION)
+    task = _STATED_TASKS.get(config.get("problem_type"))
+    return Found(network, preprocessing, _classes(labels), origin=PROCESSOR_CONFIG, task=task)
 
 
 def _classes(labels: Mapping[Any, str], task: Task | None = None) -> list[str] | None:

@@ -77,7 +77,7 @@ def load_plain_data(path: Path) -> Any:
         if named and named[1].startswith(("ultralytics.", "models.yolo.")):
             raise InputError(
                 f"{path} is an Ultralytics checkpoint, which runs code when loaded. "
-                f"Run `yolo export model={path} format=onnx`, and give that file as the model."
+                f"Run `yolo export model={path} format=onnx`, with `nms=True` for a detector, and give that file."
             ) from error
         raise InputError(
             f"{path} is not a file of plain weights{f' (it names {named[1]})' if named else ''}, and anything else "

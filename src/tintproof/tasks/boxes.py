@@ -7,6 +7,7 @@ from typing import Any
 
 SCORE, CLASS, COLUMNS = 4, 5, 6
 MOST_BOXES = 100  # COCO's limit for each image.
+LARGEST_SHARE = 1.5  # Boxes may stick out of their image, but not this far. And no box in pixels is so small.
 
 
 def overlaps(one: Any, other: Any) -> Any:
