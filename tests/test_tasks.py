@@ -247,3 +247,54 @@ def test_an_embedding_is_hardened_through_its_front_end(tmp_path):
     assert tintproof.load_model(Middle(), tmp_path / "model").task.name == "embedding"
     with pytest.raises(InputError, match="Only classifiers are fine-tuned"):
         tintproof.harden(model, data, out=tmp_path / "other", method="finetune")
+
+
+def test_labels_on_the_same_images_are_compared_by_name(tmp_path):
+    """Red and green always come together, and only red can be told from the pixels."""
+    pixels, marks = lamps()
+    data = tintproof.load_data((pixels, marks[:, [0, 0, 2]]), classes=COLORS)
+    reordered = tintproof.load_model(
+        lambda images: BrightChannels()(images).flip(1), preprocessing=PLAIN, classes=COLORS[::-1]
+    )
+    for name, model in (("before", tagger()), ("after", reordered)):
+        tintproof.audit(model, data, tmp_path / name, attacks="bgr")
+    changes = tintproof.compare(tmp_path / "before", tmp_path / "after").clean_per_class
+    assert {name: each.change for name, each in changes.items()} == dict.fromkeys(COLORS, 0)
+
+
+def test_trials_that_divide_the_images_have_a_flip_rate_and_no_map():
+    data = tintproof.load_data(lamps(), classes=COLORS)
+    divided, whole = (
+        tintproof.audit(tagger(), data, attacks="ccp-fixed", trials=trials).attacks["ccp-fixed"] for trials in (None, 3)
+    )
+    assert divided.trials is None
+    assert divided.spread.mean == pytest.approx(divided.flip_rate, abs=0.03)
+    assert whole.spread.mean == pytest.approx(np.mean(whole.trials))
+
+
+def test_a_multi_label_answer_names_what_it_lost_and_is_as_sure_as_its_closest_call():
+    clean, shifted = torch.tensor([[9.0, 2.0, -5.0]]), torch.tensor([[9.0, -1.0, 3.0]])
+    assert MULTI_LABEL.in_words(shifted[0].numpy(), clean[0].numpy(), COLORS) == "blue, red; not green"
+    assert MULTI_LABEL.confidence(shifted, clean) == pytest.approx(1 / (1 + np.exp(-1)))
+
+
+def test_a_search_is_told_in_changed_answers_where_it_cannot_seek_the_worst_map():
+    report = tintproof.audit(tagger(), tintproof.load_data(lamps(), classes=COLORS), attacks="ccp-worst")
+    assert f"{report.attacks['ccp-worst'].flip_rate:.1%} of the answers change" in report.verdict.details[-1]
+
+
+class Brightness(nn.Module):
+    """Whether the middle of an image is dim, and whether it is bright."""
+
+    def forward(self, images):
+        levels = images[..., 2:-2, 2:-2].mean((1, 2, 3))
+        return 30 * torch.stack([0.45 - levels, levels - 0.45], 1)
+
+
+def test_a_multi_label_model_is_hardened_through_its_front_end(tmp_path):
+    model = tintproof.load_model(Brightness(), preprocessing=PLAIN, classes=["dim", "bright"], thresholds=0.6)
+    data = write_lamp_folders(tmp_path / "data", 100)
+    options = {"augment": "exposure:stops=-2", "recipe": {"max_steps": 300, "min_steps": 300}, "max_clean_drop": "5%"}
+    result = tintproof.harden(model, tintproof.load_data(data, labeled=False), out=tmp_path / "model", **options)
+    assert result.comparison.attacks["exposure:stops=-2"].change < -0.3
+    assert tintproof.load_model(Brightness(), tmp_path / "model").task.thresholds == (0.6,)

@@ -1,7 +1,6 @@
 """Paired differences between two runs, on the images and draws that they share."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -78,7 +77,7 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
     # Without labels, an embedding's answers are images, which two runs number differently.
     if titles and titles == second.report.provenance.model.classes:
         changed = rate(~clean[0].task.keeps(clean[1].clean, clean[0].clean), clean[0].design)
-    per_class = changes_by_class(*clean) if labeled else {}
+    per_class = _changes_by_class(*clean, _same_classes(first.report, second.report)) if labeled else {}
     return Comparison(
         before=first.report.provenance,
         after=second.report.provenance,
@@ -117,19 +116,18 @@ def change_between(old: Outcomes, new: Outcomes, among: int = 1) -> Change:
     )
 
 
-def changes_by_class(old: Outcomes, new: Outcomes) -> dict[int, Change]:
-    parts = list(_paired_classes(old, new))
-    return {label: change_between(before, after, among=len(parts)) for label, before, after in parts}
+def _changes_by_class(old: Outcomes, new: Outcomes, same: Mapping[int, int]) -> dict[int, Change]:
+    theirs = dict(new.by_class())
+    pairs = {label: (part, theirs[same[label]]) for label, part in old.by_class() if same.get(label) in theirs}
+    # A label map may have joined classes in one run alone.
+    pairs = {label: pair for label, pair in pairs.items() if np.array_equal(pair[0].images, pair[1].images)}
+    return {label: change_between(*pair, among=len(pairs)) for label, pair in pairs.items()}
 
 
-def _paired_classes(old: Outcomes, new: Outcomes) -> Iterator[tuple[int, Outcomes, Outcomes]]:
-    """Two models may number their classes differently, so a class is known by the images that have it."""
-    theirs = defaultdict(list)
-    for _, part in new.by_class():
-        theirs[part.images.tobytes()].append(part)
-    for label, part in old.by_class():
-        if same := theirs[part.images.tobytes()]:
-            yield label, part, same.pop(0)
+def _same_classes(first: Report, second: Report) -> dict[int, int]:
+    """From one model's outputs to the other's, by the data's names for them. Their order may differ."""
+    old, new = (report.provenance.data.class_matches for report in (first, second))
+    return {output: new[name] for name, output in old.items() if name in new}
 
 
 def _further_changes(old: AttackResult, new: AttackResult) -> dict[str, float]:

@@ -1,10 +1,10 @@
 """One attack's rows, each beside its image's label and clean answer."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,6 @@ from tintproof.tasks import CLASSIFICATION, Answers, Task
 from tintproof.tasks.base import ByClass
 
 Floats = NDArray[np.float32]
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Outcomes:
     # Where an image has several classes, the scores of one: its own, and its clean one.
     of_one_class: tuple[Resampled, Resampled] | None = None
     # Bootstraps are slow, and the same rows are scored again and again.
-    known: dict[bytes, Any] = field(default_factory=dict)
+    known: dict[bytes, ByClass] = field(default_factory=dict)
 
     @cached_property
     def design(self) -> Design:
@@ -118,14 +117,9 @@ class Outcomes:
             return Resampled(np.nansum(scores, 1) / np.isfinite(scores).sum(1), self.design.images.count)
 
     def _class_scores(self, answers: Answers) -> ByClass:
-        labels = self.labels
-        assert labels is not None
-        return self._once(lambda: self.task.by_class(answers, labels, resampling_weights(self.design)), answers)
-
-    def _once(self, compute: Callable[[], Result], answers: Answers) -> Result:
+        assert self.labels is not None
         parts = (answers, self.images, self.units, self.trials * self.shared_draws)
         key = hashlib.sha256(b"".join(each.tobytes() for each in parts)).digest()
         if key not in self.known:
-            self.known[key] = compute()
-        result: Result = self.known[key]
-        return result
+            self.known[key] = self.task.by_class(answers, self.labels, resampling_weights(self.design))
+        return self.known[key]

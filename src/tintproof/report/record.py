@@ -107,7 +107,7 @@ class Confusion(Record):
 
 
 class Spread(Record):
-    """How accuracy or, without labels, the flip rate varies over trials."""
+    """How the score varies over trials or, where `trials` has none, the flip rate."""
 
     mean: float
     deviation: float

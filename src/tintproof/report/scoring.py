@@ -79,7 +79,7 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
     parts = conditions(attack, outcomes)
     shown = parts[worst]
     trials = [part for _, part in outcomes.split_by(outcomes.trials)]
-    accuracies = None if outcomes.labels is None else [trial.score.value for trial in trials]
+    accuracies = [trial.score.value for trial in trials] if _has_trial_scores(outcomes, trials) else None
     flip_rates = [float(trial.flipped.mean()) for trial in trials]
     classes = shown.by_class()
     sweep = measured.sweep and _in_detail(measured.sweep, parts, _smallest_breaks(outcomes, rows))
@@ -92,7 +92,7 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
         further=further_figures(shown),
         trials=accuracies,
         trial_flip_rates=flip_rates,
-        spread=None if sweep or attack.randomness == "estimated" else _spread(accuracies or flip_rates, outcomes),
+        spread=None if sweep or attack.randomness == "estimated" else _spread(accuracies, flip_rates, outcomes),
         search=_search_result(outcomes, attack.query_budget) if attack.query_budget else None,
         per_class=[ClassScores(name=title_of(label, titles), **scores(part)) for label, part in classes],
         flips_to=_destinations(shown, titles) if shown.has_one_class_each else [],
@@ -101,6 +101,12 @@ def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Obser
         histogram_after=observed.histograms_after[key][worst],
         examples=observed.examples[key],
     )
+
+
+def _has_trial_scores(outcomes: Outcomes, trials: list[Outcomes]) -> bool:
+    """mAP is higher on fewer images, so trials that divide the images among them have none that could be compared."""
+    divides_the_images = outcomes.shared_draws and trials[0].image_count < outcomes.image_count
+    return outcomes.labels is not None and not (outcomes.task.answer_shape and divides_the_images)
 
 
 def _in_detail(sweep: SweepResult, parts: list[Outcomes], breaks: list[Break]) -> SweepResult:
@@ -148,12 +154,14 @@ def _commonest_confusion(outcomes: Outcomes, titles: Sequence[str]) -> Confusion
     return None
 
 
-def _spread(per_trial: list[float], outcomes: Outcomes) -> Spread | None:
+def _spread(accuracies: list[float] | None, flip_rates: list[float], outcomes: Outcomes) -> Spread | None:
+    per_trial = accuracies or flip_rates
     if len(per_trial) < 2:
         return None
     deviation = float(np.std(per_trial, ddof=1))
     between = noise = None
-    if outcomes.shared_draws and not outcomes.task.answer_shape:
+    is_a_mean_over_images = not (accuracies and outcomes.task.answer_shape)
+    if outcomes.shared_draws and is_a_mean_over_images:
         # Against the clean result, so that easy and hard images cancel. Without labels, this is the flips.
         lost = outcomes.right_when_clean.astype(float) - outcomes.right
         between = min(deviation, math.sqrt(outcomes.design.between_matrices(lost)))

@@ -138,7 +138,7 @@ def _spread(key: str, result: AttackResult) -> str | None:
         return None
     line = (
         f"{key}, {len(result.trial_flip_rates)} trials of {spread.images_per_trial:,.0f} images: "
-        f"mean {points(spread.mean)}, deviation {points(spread.deviation)}, "
+        f"mean {'' if result.trials else 'flip rate '}{points(spread.mean)}, deviation {points(spread.deviation)}, "
         f"range {points(spread.minimum)} to {points(spread.maximum)}."
     )
     if spread.between_matrices is None or spread.sampling_noise is None:

@@ -19,6 +19,7 @@ from tintproof.report.tolerance import (
     tone_of_class,
     working_range,
 )
+from tintproof.tasks import TASKS
 
 Results = Mapping[str, AttackResult]
 
@@ -169,8 +170,7 @@ def _details(report: Figures) -> Iterator[str]:
         key, worst = _leading_break(broken)
         del broken[key]
         if worst.further:
-            figures = (f"{name} {percent(each.value)}" for name, each in worst.further.items())
-            yield f"Where it breaks most: {', '.join(figures)}."
+            yield f"Other figures {wording.worst_condition(key, worst)}: {_further_figures(report, worst)}."
     if broken:
         places = (wording.worst_condition(key, each) for key, each in broken.items())
         yield f"It also breaks {'; '.join(places)}."
@@ -182,17 +182,33 @@ def _details(report: Figures) -> Iterator[str]:
         key, worst = _surest(stress)
         yield f"Under the stress test {key}, which no camera makes, {_cost(worst)}."
     if searches := groups.get("search"):
-        key, worst = _surest(searches)
-        yield f"If someone can choose the colors, as {key} does, {_cost(worst)}."
+        yield _about_searches(searches, report)
     if not report.labeled:
         yield "These images have no labels, so this counts changed answers and not wrong ones."
 
 
+def _further_figures(report: Figures, result: AttackResult) -> str:
+    def beside_clean(name: str) -> str:
+        return f" (clean {percent(clean.value)})" if (clean := report.clean.further.get(name)) else ""
+
+    return ", ".join(f"{name} {percent(each.value)}{beside_clean(name)}" for name, each in result.further.items())
+
+
+def _about_searches(searches: Results, report: Figures) -> str:
+    """A search stops at an image's first changed answer, which says little of how far mAP could fall."""
+    if TASKS[report.task].answer_shape:
+        key, worst = max(searches.items(), key=lambda item: item[1].flip_rate)
+        return f"If someone can choose the colors, as {key} does, {_flips(worst)}."
+    key, worst = _surest(searches)
+    return f"If someone can choose the colors, as {key} does, {_cost(worst)}."
+
+
 def _cost(result: Scores) -> str:
-    bounds = f" ({span(result.harm[1])})"
-    if result.drop is None:
-        return f"{points(result.flip_rate)}% of the answers change{bounds}"
-    return f"you lose {points(result.drop)} points{bounds}"
+    return _flips(result) if result.drop is None else f"you lose {points(result.drop)} points ({span(result.harm[1])})"
+
+
+def _flips(result: Scores) -> str:
+    return f"{points(result.flip_rate)}% of the answers change ({span(result.flip_rate_ci95)})"
 
 
 def _leading_break(broken: Results) -> tuple[str, AttackResult]:

@@ -30,7 +30,8 @@ class MultiLabel(Task):
         return outputs - outputs.new_tensor(self.thresholds).logit()
 
     def confidence(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return outputs.amax(1).sigmoid().nan_to_num()
+        """That of the label which is nearest to its threshold: 0.5 on it, and 1 far from it."""
+        return self.predict(outputs).abs().amin(1).sigmoid().nan_to_num()
 
     def keeps(self, answers: Answers, targets: Answers) -> NDArray[np.bool_]:
         return np.asarray(((answers > 0) == (targets > 0)).all(1))
@@ -47,14 +48,15 @@ class MultiLabel(Task):
     def in_words(self, answer: Any, target: Any, titles: Sequence[str]) -> str:
         """The labels that changed come first, so that the cut never hides them."""
         present = sorted(np.flatnonzero(answer > 0).tolist(), key=lambda label: (target[label] > 0, answer[label]))
-        rest = f" and {len(present) - _MOST_NAMED} more" if len(present) > _MOST_NAMED else ""
-        return ", ".join(titles[label] for label in present[:_MOST_NAMED]) + rest or "no label"
+        lost = np.flatnonzero((target > 0) & ~(answer > 0)).tolist()
+        return (_named(present, titles) or "no label") + (f"; not {_named(lost, titles)}" if lost else "")
 
     def by_class(self, answers: Answers, labels: Answers, weights: Weights) -> ByClass:
         classes = np.flatnonzero((labels == 1).any(0))
         scores = np.full((len(weights), len(classes)), np.nan)
+        of_each_image = np.ascontiguousarray(weights.T)
         for column, label in enumerate(classes):
-            scores[:, column] = _average_precision(answers[:, label], labels[:, label] == 1, weights)
+            scores[:, column] = _average_precision(answers[:, label], labels[:, label] == 1, of_each_image)
         return ByClass(classes, scores, labels[:, classes] == 1)
 
     def further_figures(
@@ -71,11 +73,24 @@ class MultiLabel(Task):
         }
 
 
+def _named(labels: list[int], titles: Sequence[str]) -> str:
+    rest = f" and {len(labels) - _MOST_NAMED} more" if len(labels) > _MOST_NAMED else ""
+    return ", ".join(titles[label] for label in labels[:_MOST_NAMED]) + rest
+
+
 def _average_precision(scores: Answers, positive: NDArray[np.bool_], weights: Weights) -> NDArray[np.float64]:
-    """scikit-learn's, for all samples at once: the mean over the positives of the precision at their score."""
-    order = np.argsort(-scores, kind="stable")
-    ranked, positive, weights = -scores[order], positive[order], weights[:, order]
-    last_of_its_ties = np.searchsorted(ranked, ranked[positive], side="right") - 1
-    found, taken = ((weights * counted).cumsum(1)[:, last_of_its_ties] for counted in (positive, 1))
+    """scikit-learn's, for `weights` `(images, samples)`: the mean precision at the positives' scores."""
+    # Only the positives' scores are cuts. Each image is taken from the first cut on that it reaches.
+    cuts = np.unique(-scores[positive])
+    first_cut = np.searchsorted(cuts, -scores)
+    gained, taken = (
+        _summed_by(first_cut[rows], weights[rows], len(cuts)) for rows in (positive, first_cut < len(cuts))
+    )
     with np.errstate(invalid="ignore"):
-        return np.asarray((weights[:, positive] * found / taken.clip(min=1)).sum(1) / weights[:, positive].sum(1))
+        return np.asarray((gained * gained.cumsum(0) / taken.cumsum(0).clip(min=1)).sum(0) / gained.sum(0))
+
+
+def _summed_by(groups: NDArray[np.intp], weights: Weights, count: int) -> Weights:
+    """None of the `count` groups may be empty."""
+    order = np.argsort(groups, kind="stable")
+    return np.add.reduceat(weights[order], np.searchsorted(groups[order], np.arange(count)))
