@@ -119,7 +119,7 @@ def sweep_coverage(drops: list[float], images: int, repeats: int) -> float:
             zeros = np.zeros_like(rows)
             outcomes = Outcomes(rows, rows, levels, zeros, 1 - clean[rows], 1 - attacked[levels, rows], zeros, zeros)
             result = measure(spec, outcomes, ["right", "wrong"])
-            if not (running := still_open({"": result}, {"": running}, Limits(), look, classes_seen=True)[""]):
+            if not (running := still_open({"": result}, {"": running}, Limits(), look, images, classes_seen=True)[""]):
                 break
         covered.append(result.drop_ci95[0] <= max(drops) <= result.drop_ci95[1])
     return float(np.mean(covered))

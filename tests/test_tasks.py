@@ -298,3 +298,18 @@ def test_a_multi_label_model_is_hardened_through_its_front_end(tmp_path):
     result = tintproof.harden(model, tintproof.load_data(data, labeled=False), out=tmp_path / "model", **options)
     assert result.comparison.attacks["exposure:stops=-2"].change < -0.3
     assert tintproof.load_model(Brightness(), tmp_path / "model").task.thresholds == (0.6,)
+
+
+def test_a_rare_label_that_collapses_is_not_cleared_before_it_was_seen():
+    def blue_needs_light(images):
+        red, green, blue = images.mean((2, 3)).unbind(1)
+        return torch.stack([red - green, green - red, (blue - 0.2).relu() * (blue > 0.5)], 1)
+
+    count, random = 3000, np.random.default_rng(0)
+    marks = np.eye(3, dtype=int)[random.integers(0, 2, count)]
+    data = tintproof.load_data((np.zeros((count, 8, 8, 3), np.uint8), marks), classes=COLORS)
+    marks[data.sample_order(0)[-12:], 2] = 1
+    pixels = (200 * marks[:, None, None] + random.integers(0, 40, (count, 8, 8, 3))).astype(np.uint8)
+    model = tintproof.load_model(blue_needs_light, preprocessing=PLAIN, classes=COLORS, outputs="logits")
+    report = tintproof.audit(model, tintproof.load_data((pixels, marks), classes=COLORS), suite="camera")
+    assert report.verdict.outcome == "breaks"

@@ -1,5 +1,6 @@
 """The verdict is about light and cameras, leads with where the model works, and gives no pass without evidence."""
 
+import importlib
 import json
 import shlex
 
@@ -184,3 +185,12 @@ def test_compare_takes_the_worst_strength_and_joins_on_ids(model, tmp_path):
     assert change.ci95[0] < change.change < change.ci95[1] < -0.1
     assert list(comparison.conditions_that("bad")) == ["exposure at -2 stops"]
     assert summary_of_change(comparison).headline == "The model got worse under exposure at -2 stops."
+
+
+def test_images_too_few_to_clear_a_model_are_not_spent_on_trying(model, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("tintproof.auditing.audit"), "_LARGE_IMAGE", 0)
+    report = audit(model, primaries(40))
+    assert report.verdict.outcome == "undecided"
+    assert (report.images, report.attacks["exposure"].images) == (120, 25)
+    assert "could settle it" in report.verdict.advice
+    assert len(report.attacks["ccp-fixed"].trial_flip_rates) <= 50 == report.attacks["ccp-fixed"].images

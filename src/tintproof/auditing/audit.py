@@ -229,9 +229,12 @@ def _plans(
                 f"{key} learns from a classifier's loss, and this is {model.task.name}. Choose other attacks."
             )
         looks: tuple[int, ...] = full_sample(attack, len(images))
-        if key in economical and len(images) > MOST_PORTRAITS and (attack.sample_size or not target):
+        is_economical = key in economical and len(images) > MOST_PORTRAITS and bool(attack.sample_size or not target)
+        if is_economical:
             looks = economical_looks(attack, len(images), limits.apply_to(*names[key]), are_large)
-        plans[key] = Plan.of(attack, looks, shifts.trials, target.matrices if target else 0)
+        plans[key] = Plan.of(
+            attack, looks, shifts.trials, target.matrices if target else 0, is_economical and are_large
+        )
     return plans
 
 

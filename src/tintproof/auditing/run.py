@@ -149,7 +149,8 @@ class Run:
                 for key, attack in self.attack_specs.items()
                 if len(attack.looks) > 1
             }
-            running |= still_open(results, deciding, spec.limits, images, has_seen_every_class(spec, images))
+            classes_seen = has_seen_every_class(spec, images)
+            running |= still_open(results, deciding, spec.limits, images, len(spec.images), classes_seen)
         return {key: passes for key, passes in running.items() if passes}
 
     def _precision_looks(self) -> list[int]:

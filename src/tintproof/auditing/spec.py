@@ -52,14 +52,18 @@ class Plan:
     trials_per_pass: int = 1
 
     @classmethod
-    def of(cls, attack: Attack, looks: tuple[int, ...], trials: int | None, most_matrices: int = 0) -> "Plan":
+    def of(
+        cls, attack: Attack, looks: tuple[int, ...], trials: int | None, most_matrices: int = 0, is_scarce: bool = False
+    ) -> "Plan":
+        """`is_scarce` says that passes are dear, as for an economical attack on large images."""
         if levels := attack.levels() or attack.guesses():
             return cls(attack, looks, len(levels))
         if attack.randomness == "none":
             return cls(attack, looks)
         if trials is not None or attack.randomness == "per-image":
             return cls(attack, looks, trials or 1)
-        per_pass = min(max(1, looks[0] // _FEWEST_IMAGES_PER_MATRIX), max(_MOST_MATRICES, most_matrices))
+        images_each = _FEWEST_IMAGES_PER_MATRIX // (_FEWER_IF_LARGE if is_scarce else 1)
+        per_pass = min(max(1, looks[0] // images_each), max(_MOST_MATRICES, most_matrices))
         return cls(attack, looks, math.ceil(_FEWEST_MATRICES / per_pass), per_pass)
 
     @cached_property

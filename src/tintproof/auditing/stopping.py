@@ -12,6 +12,7 @@ from tintproof.report.gate import Limits
 from tintproof.report.record import Measured
 from tintproof.report.tolerance import (
     LEADING_SWEEPS,
+    could_be_cleared,
     rays,
     tolerated,
     tone_of,
@@ -26,9 +27,14 @@ _FEWEST_OF_EACH_CLASS = 5
 
 
 def still_open(
-    results: Mapping[str, Measured], running: Conditions, limits: Limits, images: int, classes_seen: bool
+    results: Mapping[str, Measured],
+    running: Conditions,
+    limits: Limits,
+    images: int,
+    available: int,
+    classes_seen: bool,
 ) -> Conditions:
-    """`results` are those of every attack that may stop early, after the first `images`."""
+    """`results` are those of every attack that may stop early, after the first `images` of those `available`."""
     camera = {key: result for key, result in results.items() if result.scope == "camera"}
     is_broken = any(tone_of_attack(result) == "bad" for result in camera.values())
     # One strength's own interval is reason enough to spend the rest on proving it, and not on clearing the others.
@@ -44,7 +50,7 @@ def still_open(
         result = results[key]
         wanted = _open_for_the_gate(key, result, limits, classes_seen)
         if key in camera and not (is_broken or suspects):
-            wanted |= _open_for_the_verdict(result, classes_seen)
+            wanted |= _open_for_the_verdict(result, classes_seen, available)
         elif key in camera and images < _ENOUGH_FOR_AN_EDGE and result.name in LEADING_SWEEPS:
             wanted |= _open_edges(result)
         if not is_broken:
@@ -58,15 +64,15 @@ def still_open(
 
 def has_seen_every_class(spec: AuditSpec, images: int) -> bool:
     """Nothing may be cleared before a rare class has had its chance to fail."""
-    if (labels := spec.images.labels) is None:
-        return True
-    sizes = np.bincount(labels)
-    seen = np.bincount(labels[spec.order[:images]], minlength=len(sizes))
+    sizes, seen = spec.images.class_sizes, spec.images.take(spec.order[:images]).class_sizes
     return bool((seen >= np.minimum(sizes, _FEWEST_OF_EACH_CLASS)).all())
 
 
-def _open_for_the_verdict(result: Measured, classes_seen: bool) -> set[int]:
-    if not classes_seen or tone_of_class(result.weakest_class, tolerated(result)) != "good":
+def _open_for_the_verdict(result: Measured, classes_seen: bool, available: int) -> set[int]:
+    is_a_class_in_doubt = tone_of_class(result.weakest_class, tolerated(result)) != "good"
+    if not (is_a_class_in_doubt or could_be_cleared(result, available)):  # Only a break is left to prove.
+        return {at for at, part in enumerate(result.parts) if part.harm[0] > tolerated(part)}
+    if is_a_class_in_doubt or not classes_seen:
         return set(range(len(result.parts)))
     return {at for at, part in enumerate(result.parts) if tone_of(part) != "good"}
 

@@ -102,6 +102,7 @@ class TerminalProgress(Progress):
             console=console,
             transient=True,
             refresh_per_second=2,
+            speed_estimate_period=600,  # A large model takes longer over one image than the default half minute.
             disable=not console.is_terminal,
         )
         self._task = self._bar.add_task("", visible=False)

@@ -9,12 +9,12 @@ _NEGATIVE_SHARE = 0.25
 
 
 def to_float(pixels: Tensor) -> Tensor:
-    return pixels.to(torch.float32) / 255
+    return pixels.to(torch.float32, copy=True).div_(255)
 
 
 def to_uint8(images: Tensor) -> Tensor:
     """Clip, then round. Casting alone would wrap bright values around to dark ones."""
-    return (images.clamp(0, 1) * 255).round().to(torch.uint8)
+    return (images.clamp(0, 1) * 255).round_().to(torch.uint8)
 
 
 def all_levels(device: torch.device) -> Tensor:

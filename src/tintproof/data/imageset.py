@@ -105,9 +105,17 @@ class ImageSet:
 
     @property
     def present_classes(self) -> list[str]:
+        return [self.class_names[label] for label in np.flatnonzero(self.class_sizes).tolist()]
+
+    @property
+    def class_sizes(self) -> Indices:
+        """How many images have each of `class_names`."""
+        labels = np.empty(0, np.int64) if self.labels is None else self.labels
         if self.annotations:
-            return [self.class_names[int(label)] for label in np.unique(np.vstack(self.annotations)[:, -1])]
-        return [] if self.labels is None else [self.class_names[label] for label in np.unique(self.labels)]
+            images = np.arange(len(self)).repeat(list(map(len, self.annotations)))
+            pairs = images * len(self.class_names) + np.vstack(self.annotations)[:, -1].astype(np.int64)
+            labels = np.unique(pairs) % len(self.class_names)
+        return np.bincount(labels, minlength=len(self.class_names))
 
     def encoded(self) -> Iterator[Encoded]:
         return self.reader(self.rows)

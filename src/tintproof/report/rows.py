@@ -41,6 +41,8 @@ SCHEMA = pa.schema(
     },
     metadata={"schema_version": str(SCHEMA_VERSION)},
 )
+# Only these columns repeat their values. Looking for repeats among a model's scores takes longer than writing them.
+_ENCODING: dict[str, Any] = {"compression": "zstd", "use_dictionary": ["attack", "strength", "image_id", "group"]}
 
 
 def new_rows(attack: str, ids: Sequence[str], **columns: Any) -> pa.RecordBatch:
@@ -71,11 +73,11 @@ def read_rows(paths: Sequence[Path], columns: list[str] | None = None, attack: s
 
 
 def write_rows(rows: pa.Table, path: Path) -> None:
-    pq.write_table(rows, path, compression="zstd")
+    pq.write_table(rows, path, **_ENCODING)
 
 
 def join_rows(parts: Sequence[Path], path: Path) -> None:
-    with pq.ParquetWriter(path, SCHEMA, compression="zstd") as joined:
+    with pq.ParquetWriter(path, SCHEMA, **_ENCODING) as joined:
         for part in parts:
             joined.write_table(read_rows([part]))
 

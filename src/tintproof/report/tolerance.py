@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from tintproof.report.record import LevelScores, Measured, Scores, SweepResult, WeakClass
+from tintproof.report.statistics import TAIL
 
 Tone = Literal["good", "unclear", "bad"]
 
@@ -36,6 +37,11 @@ def tone_of(scores: Scores) -> Tone:
     """Bad or good only if the whole interval lies on that side of what is tolerated."""
     low, high = scores.harm[1]
     return "bad" if low > tolerated(scores) else "good" if high <= tolerated(scores) else "unclear"
+
+
+def could_be_cleared(scores: Scores, images: int) -> bool:
+    """Whether so many images would prove the harm tolerable, if none of them failed."""
+    return bool(1 - TAIL ** (1 / images) <= tolerated(scores))
 
 
 def class_limit(limit: float) -> float:

@@ -13,6 +13,7 @@ from tintproof.report.statistics import images_needed
 from tintproof.report.tolerance import (
     LEADING_SWEEPS,
     class_limit,
+    could_be_cleared,
     tolerated,
     tone_of,
     tone_of_attack,
@@ -138,7 +139,9 @@ def _how_to_decide(report: Figures, camera: Results, still_open: Results) -> tup
     """More images help only if there are more: the limit may be the audit's own sample, or the data."""
     commands, available = NextCommands(report.provenance.invocation), report.provenance.data.available or report.images
     open_parts = [part for result in still_open.values() for part in result.parts if tone_of(part) != "good"]
-    if min((part.images for part in open_parts), default=min(each.images for each in still_open.values())) < available:
+    # Where even all images could clear nothing, they are worth taking only for what looks harmful.
+    worth_more = [part for part in open_parts if could_be_cleared(part, available) or part.harm[0] > tolerated(part)]
+    if any(each.images < available for each in (worth_more if open_parts else still_open.values())):
         advice = f"The data has {available:,} images, and this used fewer. Use them all:"
         return advice, commands.audit_more(list(still_open.values()), available)
     if any(each.harm[0] > tolerated(each) for each in still_open.values()) and not report.provenance.model.hardened:
