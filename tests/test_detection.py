@@ -171,6 +171,8 @@ def test_objects_are_lost_invented_and_renamed_and_a_wavering_one_is_no_change()
     shifted = np.array([[box(0, 0.1, 0), box(1, 0.2, 0), box(2, 0.9, 1), box(3, 0.3, 0), box(4, 0.8, 1)]])
     figures = DETECTION.further_figures(shifted, clean, None, None, np.ones((1, 1)))
     assert figures == {"objects lost": 2 / 4, "objects invented": 1 / 4, "objects renamed": 1 / 4}
+    assert DETECTION.in_words(shifted[0], clean[0], COLORS) == "lost 3 red; gained 2 green"
+    assert [each.is_changed for each in DETECTION.outlines(clean[0], shifted[0])] == [True, True, True, False]
     for place in range(5):
         answers = np.where(np.arange(5)[:, None] == place, shifted, clean)
         margin = DETECTION.margin(torch.from_numpy(answers), torch.from_numpy(clean))

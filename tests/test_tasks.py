@@ -18,6 +18,7 @@ import tintproof
 from tintproof import InputError
 from tintproof.report.bootstrap import resampling_weights
 from tintproof.report.outcomes import Outcomes
+from tintproof.report.publishing import publish_run
 from tintproof.report.statistics import Design
 from tintproof.tasks import MULTI_LABEL
 
@@ -313,3 +314,12 @@ def test_a_rare_label_that_collapses_is_not_cleared_before_it_was_seen():
     model = tintproof.load_model(blue_needs_light, preprocessing=PLAIN, classes=COLORS, outputs="logits")
     report = tintproof.audit(model, tintproof.load_data((pixels, marks), classes=COLORS), suite="camera")
     assert report.verdict.outcome == "breaks"
+
+
+def test_intervals_do_not_depend_on_what_the_files_are_called(tmp_path):
+    data = tintproof.load_data(lamps(), classes=COLORS)
+    for name, model in (("before", tagger()), ("after", tagger(thresholds=0.4))):
+        tintproof.audit(model, data, tmp_path / name, attacks="bgr")
+        publish_run(tmp_path / name, tmp_path / "hashed" / name)
+    named, hashed = (tintproof.compare(each / "before", each / "after") for each in (tmp_path, tmp_path / "hashed"))
+    assert hashed.attacks["bgr"].before_ci95 == pytest.approx(named.attacks["bgr"].before_ci95)

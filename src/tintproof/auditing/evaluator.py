@@ -110,14 +110,14 @@ class Evaluator:
         task, titles = self._engine.model.task, self._spec.classes
         for row, image_id in enumerate(ids):
             label = titles[labels[row]] if labels is not None and labels.ndim == 1 else None
-            view = clean.view(row, task, titles)
+            view = clean.view(row, clean, task, titles)
             self._tally.portraits[image_id] = Portrait(image_id=image_id, label=label, clean=view, steps=[])
 
     def _add_steps(self, key: str, strength: str | None, ids: Sequence[str], clean: Seen, attacked: Seen) -> None:
         task, distances = self._engine.model.task, mean_difference(clean.pixels, attacked.pixels).tolist()
         kept = task.keeps(attacked.predictions, clean.predictions).tolist()
         for row, image_id in enumerate(ids):
-            view = attacked.view(row, task, self._spec.classes)
+            view = attacked.view(row, clean, task, self._spec.classes)
             step = Step(**dict(view), attack=key, strength=strength, delta_e=distances[row], changed=not kept[row])
             self._tally.portraits[image_id].steps.append(step)
 

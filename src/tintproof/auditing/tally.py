@@ -15,8 +15,7 @@ from tintproof.report.record import Example, Finding, Histogram, Portrait, View
 from tintproof.report.spec import Observations
 from tintproof.report.statistics import Indices
 from tintproof.runtime.randomness import Draws
-from tintproof.tasks import DETECTION, Answers, Task
-from tintproof.tasks.base import title_of
+from tintproof.tasks import Answers, Task
 
 Levels = list[list[int]]  # For each channel, how many values fall in each range of levels.
 
@@ -39,13 +38,13 @@ class Seen(NamedTuple):
             return self
         return Seen(self.pixels[rows], self.predictions[rows], self.confidences[rows], self.targets[rows])
 
-    def view(self, row: int, task: Task, titles: Sequence[str]) -> View:
+    def view(self, row: int, beside: "Seen", task: Task, titles: Sequence[str]) -> View:
+        """Boxes that are not in the answer of `beside` stand out."""
         answer = self.predictions[row]
-        boxes = [(box, title_of(label, titles)) for box, label in task.outlines(answer)]
         return View(
             prediction=task.in_words(answer, self.targets[row].cpu().numpy(), titles),
             confidence=float(self.confidences[row]),
-            jpeg_base64=thumbnail_jpeg(self.pixels[row], boxes if task is DETECTION else None),
+            jpeg_base64=thumbnail_jpeg(self.pixels[row], task.outlines(answer, beside.predictions[row]), titles),
         )
 
 
@@ -107,7 +106,10 @@ class Gallery:
             if key in self.kept and self.kept[key].delta_e <= distance:
                 continue
             if len(self.kept) < _EXAMPLES or key <= max(self.kept):
-                views = {"original": clean.view(row, *self._about), "attacked": attacked.view(row, *self._about)}
+                views = {
+                    "original": clean.view(row, attacked, *self._about),
+                    "attacked": attacked.view(row, clean, *self._about),
+                }
                 self.kept[key] = Example(image_id=ids[row], trial=int(trials[row]), delta_e=distance, **views)
             if len(self.kept) > _EXAMPLES:
                 del self.kept[max(self.kept)]

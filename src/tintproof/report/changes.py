@@ -117,6 +117,10 @@ def summary_of_change(comparison: Comparison) -> Summary:
         return Summary("bad", f"The model got worse {' and '.join(harmed)}{gain}.", details, advice)
     if helped:
         advice = "Check the cost on clean images, then ship it."
+        if comparison.verdicts[1].outcome == "breaks":
+            advice = (
+                "It still breaks under some shifts. Check that your cameras stay clear of those before you ship it."
+            )
         return Summary("good", f"The model got better {' and '.join(helped)}.", details, advice)
     headline = f"{count(comparison.images, 'image')} show no clear difference between the models."
     return Summary("unclear", headline, details, "Compare on more images to see smaller changes.")

@@ -57,13 +57,18 @@ def report_page(report: Figures, verdict: Verdict) -> str:
     sweeps = [sweep_curve(key, result, result.sweep, shift) for key, result in results if result.sweep]
     searches = [search_curve(key, result) for key, result in results if result.search and result.search.budget > 2]
     intervals = [report.clean.ci95 or (0, 0), *(level_of(result)[1] for _, result in results)]
+    # An attack's own sample may be easier or harder than all images, and mAP is higher on fewer.
+    unshifted = {
+        key: each.score + each.drop for key, each in results if each.score is not None and each.drop is not None
+    }
     return render(
         "report.html",
         report=report,
         task=TASKS[report.task],
         verdict=verdict,
         groups={SCOPE_TITLES[name]: group for name, group in groups.items()},
-        axis=Axis.around(intervals),
+        unshifted=unshifted,
+        axis=Axis.around(intervals, *unshifted.values()),
         sweeps=sweeps,
         sweep_axis=_shared_axis(sweeps),
         searches=searches,
@@ -102,5 +107,6 @@ def _shared_axis(curves: list[Curve]) -> Axis | None:
 
 def _hardest_hit(result: AttackResult) -> list[ClassScores]:
     """Chosen by the interval's lower end, so that a class of one unlucky image does not push others out."""
-    surest = sorted(result.per_class, key=lambda scores: -scores.harm[1][0])[:_MOST_CLASSES]
+    harmed = [scores for scores in result.per_class if scores.harm[0] > 0]
+    surest = sorted(harmed, key=lambda scores: -scores.harm[1][0])[:_MOST_CLASSES]
     return sorted(surest, key=lambda scores: -scores.harm[0])

@@ -112,7 +112,11 @@ class RowReader:
         links = np.hstack(
             [[images, len(images) + copies], np.stack([images, 2 * len(images) + groups])[:, groups >= 0]]
         )
-        return linked_sets(links, 3 * len(images))[: len(images)]
+        units = linked_sets(links, 3 * len(images))[: len(images)]
+        # Numbered by their content, so that a bootstrap draws the same images whatever their files are called.
+        by_content = np.argsort(_integers(self.clean["digest"].fill_null(0)), kind="stable")
+        _, numbers = np.unique(units[by_content], return_index=True)
+        return numbers[np.unique(units, return_inverse=True)[1]]
 
     def outcomes(self, attack: str = CLEAN, shared_draws: bool = False) -> Outcomes:
         rows = read_rows(self._paths, ["image_id", "trial", self._answer, "confidence", "queries", "delta_e"], attack)

@@ -26,6 +26,14 @@ class ByClass(NamedTuple):
     members: NDArray[np.bool_]
 
 
+class Outline(NamedTuple):
+    """A box to draw, as shares of the image's sides."""
+
+    box: list[float]
+    label: int
+    is_changed: bool
+
+
 class Task(ABC):
     """Each method gives one value for each image, unless it says otherwise.
 
@@ -78,9 +86,9 @@ class Task(ABC):
         """`(N, D)`, close together for images in which the model sees the same."""
         return outputs
 
-    def outlines(self, answer: Any) -> list[tuple[list[float], int]]:
-        """The boxes to draw on one image, each as shares of its sides, with its class."""
-        return []
+    def outlines(self, answer: Any, other: Any) -> list[Outline] | None:
+        """Those of one image's answer, set against another answer for it. None if the task has no such thing."""
+        return None
 
     def unanswered(self, answers: Answers) -> NDArray[np.bool_]:
         if not self.answer_shape:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.tasks.base import Answers, ByClass, Task, Weights, title_of
+from tintproof.tasks.base import Answers, ByClass, Outline, Task, Weights, title_of
 from tintproof.tasks.boxes import CLASS, COLUMNS, SCORE, overlaps
 from tintproof.tasks.coco_map import coco_precisions
 
@@ -59,12 +59,18 @@ class Detection(Task):
         return outputs.new_zeros(len(outputs), _CLASS_BUCKETS).scatter_add(1, buckets, outputs[..., SCORE].square())
 
     def in_words(self, answer: Any, target: Any, titles: Sequence[str]) -> str:
-        counts = Counter(title_of(label, titles) for _, label in self.outlines(answer))
-        named = [f"{count} {name}" for name, count in counts.most_common(_MOST_NAMED)]
-        return ", ".join([*named, *["more"] * (len(counts) > _MOST_NAMED)]) or "nothing"
+        sides = {"lost": self.outlines(target, answer), "gained": self.outlines(answer, target)}
+        changes = {verb: [each for each in outlines if each.is_changed] for verb, outlines in sides.items()}
+        told = [f"{verb} {_counted(outlines, titles)}" for verb, outlines in changes.items() if outlines]
+        return "; ".join(told) or _counted(sides["gained"], titles) or "nothing"
 
-    def outlines(self, answer: Any) -> list[tuple[list[float], int]]:
-        return [(box[:SCORE].tolist(), int(box[CLASS])) for box in answer[answer[:, SCORE] >= _FOUND]]
+    def outlines(self, answer: Any, other: Any) -> list[Outline]:
+        found, others = answer[answer[:, SCORE] >= _FOUND], other[other[:, SCORE] >= _GONE]
+        is_in_both = ((overlaps(found, others) >= _SAME_PLACE) & _same_class(found, others)).any(1)
+        return [
+            Outline(box[:SCORE].tolist(), int(box[CLASS]), not kept)
+            for box, kept in zip(found, is_in_both, strict=True)
+        ]
 
     def by_class(self, answers: Answers, labels: Answers, weights: Weights) -> ByClass:
         return coco_precisions(answers, labels, weights)
@@ -76,6 +82,12 @@ class Detection(Task):
         objects = weights @ (clean[..., SCORE] >= _FOUND).sum(1)
         shares = (weights @ _changes(answers, clean)).T / objects.clip(min=1)
         return dict(zip(("objects lost", "objects invented", "objects renamed"), shares, strict=True))
+
+
+def _counted(outlines: list[Outline], titles: Sequence[str]) -> str:
+    counts = Counter(title_of(each.label, titles) for each in outlines)
+    named = [f"{count} {name}" for name, count in counts.most_common(_MOST_NAMED)]
+    return ", ".join([*named, *["more"] * (len(counts) > _MOST_NAMED)])
 
 
 def _changes(answers: Answers, clean: Answers) -> NDArray[np.int64]:
