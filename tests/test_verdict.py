@@ -194,3 +194,14 @@ def test_images_too_few_to_clear_a_model_are_not_spent_on_trying(model, monkeypa
     assert (report.images, report.attacks["exposure"].images) == (120, 25)
     assert "could settle it" in report.verdict.advice
     assert len(report.attacks["ccp-fixed"].trial_flip_rates) <= 50 == report.attacks["ccp-fixed"].images
+
+
+def test_a_few_images_do_not_prove_that_a_model_holds_only_at_neutral():
+    dim, bright = (
+        np.full((6, 8, 8, 3), level, np.uint8) + np.arange(6, dtype=np.uint8)[:, None, None, None]
+        for level in (40, 250)
+    )
+    dim[0] += 60
+    data = load_data((np.vstack([dim, bright]), [0] * 6 + [1] * 6), classes=["dim", "bright"])
+    report = audit(lamp_model(), data, attacks="exposure:stops=2")
+    assert report.verdict.headline.startswith("Undecided. Seems to hold only at the right exposure.")

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from tintproof.models.classifier import Classifier
 from tintproof.tasks import DETECTION
 
-TOLERANCE = 1e-4
+# A trace that is wrong is far off. Rounding alone moves one of DETR's boxes by up to about a tenth of this.
+_DETECTOR_TOLERANCE = 1e-3
 
 # Detectors that give these have outputs of one size. In the others, the steps depend on what is in the image.
 _QUERY_OUTPUTS = ("logits", "pred_boxes")
@@ -70,7 +71,7 @@ class CompiledDetector:
         except RuntimeError:
             return False
         expected = self._network(inputs)
-        return all(agree(ours[name], expected[name], TOLERANCE) for name in _QUERY_OUTPUTS)
+        return all(agree(ours[name], expected[name], _DETECTOR_TOLERANCE) for name in _QUERY_OUTPUTS)
 
 
 def agree(outputs: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
-from tintproof.models.compiled import TOLERANCE, CompiledDetector, CompiledNetwork, agree, traced
+from tintproof.models.compiled import CompiledDetector, CompiledNetwork, agree, traced
 from tintproof.models.copying import copied
 from tintproof.models.outputs import as_logits
 from tintproof.runtime.devices import full_precision, has_native_bfloat16
@@ -31,6 +31,7 @@ _SECONDS_WORTH_TUNING = 6
 _TUNING_SHARE = 0.015
 _CALIBRATION_RANGE = 64, CALIBRATION_IMAGES
 _LEAST_GAIN = 1.1
+_TOLERANCE = 1e-4
 # A call is close within this many deviations of bfloat16's error in the lead of the top class.
 _DEVIATIONS = 5
 _SAFETY = 2
@@ -142,7 +143,7 @@ class Engine:
         with suppress(RuntimeError, TypeError):  # Some operations cannot be compiled, or have no bfloat16 form.
             self.use(Tuning("fused", 0))
             exact, exact_seconds = _timed(self._exact, batches)
-            if not agree(exact[: len(expected)], expected, TOLERANCE):
+            if not agree(exact[: len(expected)], expected, _TOLERANCE):
                 return
             # A GPU's own kernels are left as they are.
             if self._graph is not None or (wanted == "fused" and device.type != "cpu"):
@@ -221,7 +222,7 @@ def _depends_on_batch(model: Classifier) -> bool:
     images = model.sample_images(3) * model.mean.new_tensor([0.3, 1, 3]).view(3, 1, 1, 1)
     with full_precision(images.device):
         together = model(images[:2])
-        return agree(model(images[:2]), together, 0) and not agree(model(images[::2])[:1], together[:1], TOLERANCE)
+        return agree(model(images[:2]), together, 0) and not agree(model(images[::2])[:1], together[:1], _TOLERANCE)
 
 
 def _timed(logits: Logits, batches: list[Tensor]) -> tuple[Tensor, float]:

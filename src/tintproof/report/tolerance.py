@@ -92,4 +92,7 @@ def working_range(sweep: SweepResult) -> WorkingRange | None:
     setting, center = next(iter(sweep.neutral.items()))
     below, above = (within_tolerance(sweep, ray) for ray in sides)
     low, high = (side[-1].position[setting] if side else center for side in (below, above))
-    return WorkingRange(low, high, all(tone_of(side[-1]) == "good" for side in (below, above) if side))
+    if below or above:
+        return WorkingRange(low, high, all(tone_of(side[-1]) == "good" for side in (below, above) if side))
+    # To hold only at neutral is a claim about the mildest strengths.
+    return WorkingRange(low, high, all(tone_of(sweep.levels[ray[0]]) == "bad" for ray in sides if ray))
