@@ -197,11 +197,8 @@ def test_images_too_few_to_clear_a_model_are_not_spent_on_trying(model, monkeypa
 
 
 def test_a_few_images_do_not_prove_that_a_model_holds_only_at_neutral():
-    dim, bright = (
-        np.full((6, 8, 8, 3), level, np.uint8) + np.arange(6, dtype=np.uint8)[:, None, None, None]
-        for level in (40, 250)
-    )
-    dim[0] += 60
-    data = load_data((np.vstack([dim, bright]), [0] * 6 + [1] * 6), classes=["dim", "bright"])
+    levels = np.array([100, 41, 42, 43, 44, 45, 220, 221, 222, 223, 224, 225])
+    pixels = np.broadcast_to(levels[:, None, None, None] + [10, 0, -10], (12, 8, 8, 3)).astype(np.uint8)
+    data = load_data((pixels, (levels > 128).astype(int)), classes=["dim", "bright"])
     report = audit(lamp_model(), data, attacks="exposure:stops=2")
     assert report.verdict.headline.startswith("Undecided. Seems to hold only at the right exposure.")
