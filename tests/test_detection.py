@@ -296,6 +296,24 @@ def test_a_bad_line_of_labels_is_named(scenes, tmp_path):
         tintproof.load_data(tmp_path / "yolo")
 
 
+@pytest.mark.parametrize(
+    ("part", "key", "value", "cause"),
+    [
+        ("annotations", "bbox", [float("nan"), 1, 2, 3], "annotations: 0: .*finite"),
+        ("annotations", "image_id", 99, "nothing has the id 99"),
+        ("categories", "name", None, "categories: 0: .*string"),
+        ("images", "width", 0, "images: 0: .*greater than 0"),
+    ],
+)
+def test_a_fault_in_coco_json_is_named(scenes, tmp_path, part, key, value, cause):
+    file = shutil.copytree(scenes / "coco", tmp_path / "coco") / "annotations/instances_val2017.json"
+    content = json.loads(file.read_text())
+    content[part][0][key] = value
+    file.write_text(json.dumps(content))
+    with pytest.raises(InputError, match=cause):
+        tintproof.load_data(file)
+
+
 def test_a_detector_is_hardened_against_the_dark(scenes, tmp_path):
     options = {"augment": "exposure:stops=-2", "recipe": {"max_steps": 150, "min_steps": 150}, "max_clean_drop": "10%"}
     result = tintproof.harden(detector(), scenes / "yolo", out=tmp_path / "model", **options)

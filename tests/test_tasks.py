@@ -323,3 +323,16 @@ def test_intervals_do_not_depend_on_what_the_files_are_called(tmp_path):
         publish_run(tmp_path / name, tmp_path / "hashed" / name)
     named, hashed = (tintproof.compare(each / "before", each / "after") for each in (tmp_path, tmp_path / "hashed"))
     assert hashed.attacks["bgr"].before_ci95 == pytest.approx(named.attacks["bgr"].before_ci95)
+
+
+def test_one_hot_columns_among_others_are_picked_by_their_ends_and_a_stray_cell_is_named(tmp_path):
+    table = write_tagged(tmp_path / "data", "one-hot") / "labels.csv"
+    expected, (header, *rows) = tintproof.load_data(table).fingerprint, table.read_text().splitlines()
+    table.write_text("\n".join([f"{header},shop", *(f"{row},north" for row in rows)]))
+    with pytest.raises(InputError, match=r"--label-column 'red..blue'"):
+        tintproof.load_data(table)
+    assert tintproof.load_data(table, label_column="red..blue").fingerprint == expected
+
+    table.write_text("\n".join([header, "0.png,1,N/A,0", *rows[1:]]))
+    with pytest.raises(InputError, match="line 2 has 'N/A' under 'green'"):
+        tintproof.load_data(table)

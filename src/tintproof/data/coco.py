@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from posixpath import basename, dirname, join
-from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat
 
 from tintproof.data.folders import list_files
 from tintproof.data.imageset import ImageSet
@@ -17,6 +18,35 @@ from tintproof.errors import InputError, reason
 
 _KEYS = (b'"images"', b'"annotations"', b'"categories"')
 _NOT_BOXES = ("captions", "person_keypoints", "panoptic", "stuff")
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class _Image(_Entry):
+    id: int | str
+    file_name: str
+    width: PositiveFloat
+    height: PositiveFloat
+
+
+class _Category(_Entry):
+    id: int | str
+    name: str
+
+
+class _Annotation(_Entry):
+    image_id: int | str
+    category_id: int | str
+    bbox: tuple[float, float, float, float]
+    iscrowd: bool | None = None
+
+
+class _Coco(_Entry):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation]
 
 
 def open_coco_file(path: Path) -> Source | None:
@@ -58,12 +88,12 @@ def _split_of(name: str) -> str:
 
 def _list(tree: Tree, name: str, split: str | None) -> ImageSet:
     try:
-        stored = json.loads(tree.read(name))
-        files = [image["file_name"].replace("\\", "/") for image in stored["images"]]
-        boxes, classes = _boxes(stored), [category["name"] for category in stored["categories"]]
-    except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        stored = _Coco.model_validate(json.loads(tree.read(name)))
+        files = [image.file_name.replace("\\", "/") for image in stored.images]
+        boxes, classes = _boxes(stored), [category.name for category in stored.categories]
+    except (ValueError, KeyError) as error:
         raise InputError(
-            f"{tree.source / name} is not valid COCO JSON ({type(error).__name__}: {reason(error)}). Each image needs "
+            f"{tree.source / name} is not valid COCO JSON ({_fault(error)}). Each image needs "
             "an id, file_name, width and height, and each annotation a bbox and a listed image_id and category_id."
         ) from error
     if not files:
@@ -71,16 +101,20 @@ def _list(tree: Tree, name: str, split: str | None) -> ImageSet:
     return list_files(tree, _found(tree, name, files), split, Counter(), "COCO").with_boxes(boxes, classes)
 
 
-def _boxes(stored: dict[str, Any]) -> list[list[list[float]]]:
-    images = {image["id"]: image for image in stored["images"]}
-    numbers = {category["id"]: number for number, category in enumerate(stored["categories"])}
+def _fault(error: Exception) -> str:
+    return f"nothing has the id {error}" if isinstance(error, KeyError) else reason(error)
+
+
+def _boxes(stored: _Coco) -> list[list[list[float]]]:
+    images = {image.id: image for image in stored.images}
+    numbers = {category.id: number for number, category in enumerate(stored.categories)}
     boxes = defaultdict(list)
-    for each in stored["annotations"]:
-        (left, top, width, height), image = each["bbox"], images[each["image_id"]]
-        across, down = image["width"], image["height"]
+    for each in stored.annotations:
+        (left, top, width, height), image = each.bbox, images[each.image_id]
+        across, down = image.width, image.height
         corners = left / across, top / down, (left + width) / across, (top + height) / down
-        boxes[image["id"]].append([*corners, not each.get("iscrowd"), numbers[each["category_id"]]])
-    return [boxes[image["id"]] for image in stored["images"]]
+        boxes[image.id].append([*corners, not each.iscrowd, numbers[each.category_id]])
+    return [boxes[image.id] for image in stored.images]
 
 
 def _found(tree: Tree, name: str, files: list[str]) -> list[str]:

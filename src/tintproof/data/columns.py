@@ -1,6 +1,7 @@
 """Which of a table's columns hold the labels, the splits and the groups. CSV, JSON and parquet share these rules."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -64,15 +65,15 @@ def interpret(
     """`columns` leave out that of the images. `place` names a row in a message, as in `line 7`."""
     chosen = {
         kind: column_titled(table, columns, wanted, f"--{kind}-column")
-        for kind in ("label", "split", "group")
+        for kind in ("split", "group")
         if (wanted := getattr(layout, f"{kind}_column"))
     }
-    free = [column for column in columns if any(column.cells) and column not in chosen.values()]
+    named = _named_label_columns(table, columns, layout.label_column) if layout.label_column else []
+    free = [column for column in columns if any(column.cells) and column not in (*chosen.values(), *named)]
     split = chosen.get("split") or _split_column(table, free)
     free = [column for column in free if column is not split]
-    label = chosen.get("label")
-    if layout.labeled and not label:
-        label = _label_column(table, free, declared_labels)
+    found = named or (_label_columns(table, free, declared_labels) if layout.labeled else [])
+    label = _from_one_hot(table, found, place) if len(found) > 1 else next(iter(found), None)
     group = chosen.get("group") or _first_titled([column for column in free if column is not label], _GROUP_TITLES)
     return Meanings(
         label_title=label and label.title,
@@ -112,7 +113,15 @@ def _splits(table: object, column: Column, place: Callable[[int], str]) -> list[
     return [_whole(cell).lower() for cell in column.cells]
 
 
-def _label_column(table: object, columns: Sequence[Column], declared: Collection[str]) -> Column | None:
+def _named_label_columns(table: object, columns: Sequence[Column], wanted: str) -> list[Column]:
+    """One title, or one-hot columns as `first..last`."""
+    ends = [wanted] if any(column.title == wanted for column in columns) else wanted.split("..", 1)
+    places = [columns.index(column_titled(table, columns, title, "--label-column")) for title in ends]
+    return list(columns[min(places) : max(places) + 1])
+
+
+def _label_columns(table: object, columns: Sequence[Column], declared: Collection[str]) -> list[Column]:
+    """Several are one-hot."""
     unnamed = [column for column in columns if plain_title(column.title) not in _DESCRIPTIONS | _FILE_TITLES]
     preferences = (
         [column for column in columns if plain_title(column.title) in ("label", "labels") and column.title in declared],
@@ -123,13 +132,14 @@ def _label_column(table: object, columns: Sequence[Column], declared: Collection
         [column for column in unnamed if plain_title(column.title) in ("group", "scene", "subject")],
     )
     candidates = next(filter(None, preferences), [])
-    if len(candidates) > 1 and all(map(_is_yes_or_no, candidates)):
-        return _from_one_hot(candidates)
-    if len(candidates) > 1:
-        titles = [column.title for column in candidates]
-        remedy = f"Pass --label-column with one of {some(titles, 8)}" if any(titles) else "Add a header: path,label"
-        raise InputError(f"{table} has several columns that could be the label. {remedy}, or pass --no-labels.")
-    return candidates[0] if candidates else None
+    marks = list(filter(_is_mostly_yes_or_no, candidates))
+    if len(candidates) <= 1 or marks == candidates:
+        return candidates
+    titles = [column.title for column in candidates]
+    remedy = f"Pass --label-column with one of {some(titles, 8)}" if any(titles) else "Add a header: path,label"
+    if len(marks) > 1 and all(titles):
+        remedy = f"For one-hot columns, pass --label-column '{marks[0].title}..{marks[-1].title}'. Or name one"
+    raise InputError(f"{table} has several columns that could be the label. {remedy}, or pass --no-labels.")
 
 
 def _counts_rows(column: Column) -> bool:
@@ -138,7 +148,13 @@ def _counts_rows(column: Column) -> bool:
     return not column.title and len(cells) > 20 and len(set(cells)) == len(cells) and all(map(str.isdecimal, cells))
 
 
-def _from_one_hot(columns: Sequence[Column]) -> Column:
+def _from_one_hot(table: object, columns: Sequence[Column], place: Callable[[int], str]) -> Column:
+    for column in (column for column in columns if not _is_yes_or_no(column)):
+        row = next(row for row, cell in enumerate(column.cells) if not _is_a_mark(cell))
+        raise InputError(
+            f"{table}, {place(row)} has '{column.cells[row]:.40}' under '{column.title}', where one-hot columns take "
+            "0 or 1. Mend it, or choose with --label-column."
+        )
     rows = zip(*(column.cells for column in columns), strict=True)
     marked = (
         [column.title for column, cell in zip(columns, row, strict=True) if _whole(cell).lower() in _YES]
@@ -147,8 +163,17 @@ def _from_one_hot(columns: Sequence[Column]) -> Column:
     return Column("one-hot columns", list(map(joined, marked)))
 
 
+def _is_a_mark(cell: str) -> bool:
+    return _whole(cell).lower() in {*_YES, *_NO, ""}
+
+
 def _is_yes_or_no(column: Column) -> bool:
-    return {_whole(cell).lower() for cell in set(column.cells)} <= {*_YES, *_NO, ""}
+    return all(map(_is_a_mark, set(column.cells)))
+
+
+def _is_mostly_yes_or_no(column: Column) -> bool:
+    counts = Counter(filter(None, column.cells))
+    return 2 * sum(count for cell, count in counts.items() if _is_a_mark(cell)) > counts.total()
 
 
 def _labels(cells: Sequence[str]) -> list[str]:

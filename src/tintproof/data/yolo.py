@@ -26,7 +26,7 @@ def open_yolo_file(path: Path) -> Source | None:
 def open_yolo(tree: Tree) -> Source | None:
     folders, files, _ = tree.entries()
     for name in files:
-        if name.lower().endswith(_SUFFIXES) and re.search(rb"(?m)^names *:", tree.read(name)):
+        if name.lower().endswith(_SUFFIXES) and re.search(rb"(?<![^\r\n])names *:", tree.read(name)):
             # Classifiers' data has such files too, beside class folders.
             return _open(tree, name) if _has_labels(tree) else None
     if {"images", "labels"} <= set(folders) and "classes.txt" in files:  # As Label Studio and labelImg write it.
