@@ -73,7 +73,9 @@ Field = Annotated[
 Split = Annotated[str | None, option("Data", "The split to use.", metavar="NAME")]
 Limit = Annotated[int | None, option("Data", "Use a seeded sample of this many images.", metavar="N")]
 NoLabels = Annotated[bool, option("Data", "Ignore the data's labels.", "--no-labels")]
-LabelColumn = Annotated[str | None, option("Data", "Where a table has its labels, or FIRST..LAST for one-hot ones.", metavar="NAME")]
+LabelColumn = Annotated[
+    str | None, option("Data", "Where a table has its labels, or FIRST..LAST for one-hot ones.", metavar="NAME")
+]
 Format = Annotated[
     str | None, option("Data", "class-folders, split-folders, table, parquet or webdataset.", metavar="NAME")
 ]
