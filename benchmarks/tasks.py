@@ -36,13 +36,20 @@ def subject_of(task: str, data: Path, folder: Path) -> Subject:
 
 
 def overhead(subject: Subject, folder: Path) -> str:
+    """For the large models, the camera suite would take long, and they meet the target without it."""
+    lines = [f"Four shifts: {added_time(subject, folder / 'four', attacks=FOUR_SHIFTS)}"]
+    if subject.task == "multi-label":
+        lines.append(f"The camera suite: {added_time(subject, folder / 'camera', suite='camera')}")
+    return " ".join(lines)
+
+
+def added_time(subject: Subject, out: Path, **shifts: object) -> str:
     """Everything but loading the model counts: decoding, shifting, scoring and the page."""
     model, stamps = tintproof.load_model(subject.model, task=subject.task), []
     model.network.register_forward_pre_hook(lambda *_: stamps.append(time.perf_counter()))
     model.network.register_forward_hook(lambda *_: stamps.append(time.perf_counter()))
     started = time.perf_counter()
-    options = {"attacks": FOUR_SHIFTS, "limit": subject.timed_images, "engine": "plain"}
-    tintproof.audit(model, subject.images, folder / "overhead", **options)
+    tintproof.audit(model, subject.images, out, limit=subject.timed_images, engine="plain", **shifts)
     seconds = time.perf_counter() - started
     forward = sum(stamps[1::2]) - sum(stamps[::2])
     return f"{forward:.0f} s in the model, and the audit adds {seconds / forward - 1:.0%}."

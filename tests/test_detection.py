@@ -225,14 +225,14 @@ def write_yolos(folder):
 
 
 class Queries(nn.Module):
-    """As DETR answers. It looks at `rows` of an image, which may depend on its size in a way that no trace follows."""
+    """As DETR answers. `change` may depend on an image's size in a way that no trace follows."""
 
-    def __init__(self, rows=lambda images: images):
+    def __init__(self, change=lambda images: images):
         super().__init__()
-        self.rows, self.head = rows, nn.Linear(3, 16)
+        self.change, self.head = change, nn.Linear(3, 16)
 
     def forward(self, images):
-        values = 5 * self.head(self.rows(images).amax((2, 3))).unflatten(1, (2, 8))
+        values = 5 * self.head(self.change(images).amax((2, 3))).unflatten(1, (2, 8))
         return {"logits": values[..., :4], "pred_boxes": values[..., 4:].sigmoid()}
 
 
@@ -247,8 +247,9 @@ def test_a_compiled_detector_gives_the_plain_ones_answers(scenes, tmp_path):
 
 
 def test_a_size_that_the_trace_does_not_hold_for_is_served_by_the_network():
+    torch.manual_seed(0)
     traced_one = Queries().requires_grad_(False)
-    network = Queries(lambda images: images[:, :, :2] if images.shape[2] < 40 else images)
+    network = Queries(lambda images: images / 2 if images.shape[2] < 40 else images)
     network.head = traced_one.head
     compiled, calls = CompiledDetector(traced(detector(traced_one)), network), []
     network.register_forward_hook(lambda *_: calls.append(None))
