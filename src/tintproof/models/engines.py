@@ -116,12 +116,12 @@ class Engine:
         best = Tuning("plain", seconds)
         if wanted == "plain" or (wanted == "auto" and seconds * passes < _SECONDS_WORTH_TUNING):
             return best
-        count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE)
-        others = islice(batches, int(count - 1) // len(first))
-        is_detector = self.model.task is DETECTION
-        for candidate in (
-            self._for_a_detector(first) if is_detector else self._candidates([first, *others], expected, wanted)
-        ):
+        if self.model.task is DETECTION:
+            candidates = self._for_a_detector(first)
+        else:
+            count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE)
+            candidates = self._candidates([first, *islice(batches, int(count - 1) // len(first))], expected, wanted)
+        for candidate in candidates:
             if candidate.engine == wanted:
                 return candidate
             if wanted == "auto" and candidate.seconds_per_image * _LEAST_GAIN < best.seconds_per_image:
