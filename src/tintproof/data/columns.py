@@ -132,8 +132,10 @@ def _label_columns(table: object, columns: Sequence[Column], declared: Collectio
         [column for column in unnamed if plain_title(column.title) in ("group", "scene", "subject")],
     )
     candidates = next(filter(None, preferences), [])
+    if len(candidates) <= 1:
+        return candidates
     marks = list(filter(_is_mostly_yes_or_no, candidates))
-    if len(candidates) <= 1 or marks == candidates:
+    if marks == candidates:
         return candidates
     titles = [column.title for column in candidates]
     remedy = f"Pass --label-column with one of {some(titles, 8)}" if any(titles) else "Add a header: path,label"
@@ -149,7 +151,7 @@ def _counts_rows(column: Column) -> bool:
 
 
 def _from_one_hot(table: object, columns: Sequence[Column], place: Callable[[int], str]) -> Column:
-    for column in (column for column in columns if not _is_yes_or_no(column)):
+    if column := next((each for each in columns if not _is_yes_or_no(each)), None):
         row = next(row for row, cell in enumerate(column.cells) if not _is_a_mark(cell))
         raise InputError(
             f"{table}, {place(row)} has '{column.cells[row]:.40}' under '{column.title}', where one-hot columns take "

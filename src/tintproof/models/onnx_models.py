@@ -16,7 +16,7 @@ from tintproof.models.found import Found
 from tintproof.models.manifest import PROCESSOR_CONFIG
 from tintproof.models.task_choice import task_named
 from tintproof.models.transformers_models import describe_export
-from tintproof.models.ultralytics_exports import is_from_ultralytics, with_its_metadata
+from tintproof.models.ultralytics_exports import describe_ultralytics, is_from_ultralytics
 from tintproof.runtime.versions import require_known_format
 
 # The key under which an exported file says how to use it.
@@ -123,7 +123,7 @@ def read_onnx(path: Path) -> Found:
     if METADATA_KEY in metadata:
         return _as_exported(network, path, metadata[METADATA_KEY])
     if is_from_ultralytics(metadata):
-        return with_its_metadata(Found(network), metadata, path)
+        return describe_ultralytics(network, metadata, path)
     for folder in (path.parent, *[path.parent.parent] * (path.parent.name == "onnx")):
         if network.input_name == "pixel_values" and (folder / PROCESSOR_CONFIG).exists():
             return describe_export(network, folder)

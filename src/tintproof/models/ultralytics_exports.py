@@ -1,10 +1,10 @@
 """What an ONNX file from Ultralytics says of itself."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import yaml
+from torch import nn
 
 from tintproof.errors import InputError, reason
 from tintproof.models.found import Found
@@ -19,7 +19,7 @@ def is_from_ultralytics(metadata: Mapping[str, str]) -> bool:
     return metadata.get("author") == "Ultralytics" and metadata.keys() >= {"task", "names", "imgsz"}
 
 
-def with_its_metadata(found: Found, metadata: Mapping[str, str], path: Path) -> Found:
+def describe_ultralytics(network: nn.Module, metadata: Mapping[str, str], path: Path) -> Found:
     """They take RGB in 0..1, and normalize nothing."""
     if (kind := metadata["task"]) not in _TASKS:
         raise not_yet(path, _OTHER_KINDS.get(kind, kind))
@@ -29,4 +29,4 @@ def with_its_metadata(found: Found, metadata: Mapping[str, str], path: Path) -> 
     except (yaml.YAMLError, LookupError, TypeError) as error:
         raise InputError(f"The metadata of {path} is damaged ({reason(error)}). Export it again.") from error
     preprocessing = {"size": size, "mean": 0, "std": 1}
-    return replace(found, preprocessing=preprocessing, classes=classes, origin="its metadata", task=_TASKS[kind])
+    return Found(network, preprocessing, classes, origin="its metadata", task=_TASKS[kind])
