@@ -1,28 +1,33 @@
-"""How often the 95% intervals hold the truth, in a simulated world where the truth is known.
+"""How often the 95% intervals hold the truth, and how often a verdict is wrong, in worlds where the truth is known.
 
-    python benchmarks/interval_coverage.py
+    python benchmarks/interval_coverage.py [rates] [verdicts] [bootstrap]
 
-An image is right when its difficulty plus some noise stays under a threshold. Under attack, a matrix adds
+For `rates`, an image is right when its difficulty plus some noise stays under a threshold. Under attack, a matrix adds
 its own harm, which is skewed as real ones are: most matrices are mild and a few are very bad.
 """
 
 import argparse
 import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from scipy.special import ndtri
 
 from tintproof.attacks import Attack
-from tintproof.attacks.camera import Exposure
+from tintproof.attacks.catalog import camera_attacks
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
 from tintproof.auditing.spec import Plan, economical_looks
-from tintproof.auditing.stopping import still_open
-from tintproof.report.gate import Limits
-from tintproof.report.measures import measure
-from tintproof.report.outcomes import Outcomes
-from tintproof.report.precision import PrecisionTarget
-from tintproof.report.statistics import Design, difference, rate, relative_drop
+from tintproof.conditions import EVERYDAY
+from tintproof.stats.figures import Condition
+from tintproof.stats.intervals import Design, difference, rate, relative_drop
+from tintproof.stats.limits import DEFAULT_LIMIT, Limits, outcome_of
+from tintproof.stats.outcomes import Outcomes
+from tintproof.stats.rows import CLEAN, new_rows
+from tintproof.stats.sequential import PrecisionTarget, Schedule
+from tintproof.tasks import CLASSIFICATION, DETECTION, MULTI_LABEL, Task
 
 TARGET = 0.93
 SIZES, ACCURACIES = (20, 200, 2000), (0.5, 0.8, 0.95)
@@ -34,12 +39,29 @@ PROTOCOLS = {
 }
 # At 80% accuracy these give a deviation of about 6 points between matrices, a little over a real ResNet-56's.
 DIFFICULTY, MATRIX_HARM, NOISE = 0.85, 0.2, 0.5
-SWEEP_ACCURACY, SWEEP_GAINS = 0.9, 0.015
-SWEEPS = {
-    "14 strengths that each cost 10 points": [0.1] * 14,
-    "14 that each cost 2, on the line": [0.02] * 14,
-    "4 that cost 0, 0, 1 and 3": [0, 0, 0.01, 0.03],
-    "4 that cost 1, 3, 8 and 30": [0.01, 0.03, 0.08, 0.3],
+
+# A default audit's world. Each condition also turns some wrong answers right, which is what makes a drop noisy.
+AUDIT_ACCURACY, AUDIT_GAINS, AUDIT_CLASSES, AUDIT_PIXELS = 0.95, 0.005, 5, 224 * 224
+RARE_SHARE = 0.03
+
+
+class Harms(NamedTuple):
+    """What the conditions cost: most of them, and one. Unless `margins_tell`, screening is as good as blind."""
+
+    usual: float
+    worst: float
+    margins_tell: bool = True
+    rare_class: float = 0  # What the one condition costs a small class, besides.
+
+
+HARMS = {
+    "No condition costs anything": Harms(0, 0),
+    "One costs 2 points": Harms(0, 0.02),
+    "One is just beyond the limit": Harms(0, DEFAULT_LIMIT + 1e-3),
+    "The same, and margins do not show it": Harms(0, DEFAULT_LIMIT + 1e-3, margins_tell=False),
+    "All are just within the limit": Harms(DEFAULT_LIMIT, DEFAULT_LIMIT),
+    "Most cost 2 points, and one 15": Harms(0.02, 0.15),
+    "One costs a class of 3% half of its images": Harms(0, 0, margins_tell=False, rare_class=0.5),
 }
 
 
@@ -101,39 +123,117 @@ def stopped_coverage(world: World, half_width: float, repeats: int) -> np.ndarra
     return np.mean(covered, axis=0)
 
 
-def sweep_coverage(drops: list[float], images: int, repeats: int) -> float:
-    """How often a sweep's interval holds its true worst drop, when the audit's own rule decides where each stops."""
-    attack = Exposure(tuple(np.linspace(-2, 2, len(drops))))
-    plan = Plan.of(attack, economical_looks(attack, images, has_limit=False), None)
-    spec, random, covered = plan.for_scoring(None), np.random.default_rng(0), []
-    for _ in range(repeats):
-        clean = random.random(images) < SWEEP_ACCURACY
-        # Each strength also turns some wrong answers right, which is what makes a drop noisy.
-        losing = (np.array(drops)[:, None] + SWEEP_GAINS) / SWEEP_ACCURACY
-        chance = random.random((len(drops), images))
-        attacked = np.where(clean, chance >= losing, chance < SWEEP_GAINS / (1 - SWEEP_ACCURACY))
-        counts, running = np.zeros(len(drops), int), range(len(drops))
-        for look in plan.looks:
-            counts[list(running)] = look
-            levels, rows = np.nonzero(np.arange(images) < counts[:, None])
-            zeros = np.zeros_like(rows)
-            outcomes = Outcomes(rows, rows, levels, zeros, 1 - clean[rows], 1 - attacked[levels, rows], zeros, zeros)
-            result = measure(spec, outcomes, ["right", "wrong"])
-            if not (running := still_open({"": result}, {"": running}, Limits(), look, images, classes_seen=True)[""]):
-                break
-        covered.append(result.drop_ci95[0] <= max(drops) <= result.drop_ci95[1])
-    return float(np.mean(covered))
+class SimulatedAudit(NamedTuple):
+    outcome: str
+    is_covered: bool  # Whether the interval that the verdict gives for its worst condition holds that one's truth.
+    passes: int
+
+
+def simulated_audit(harms: Harms, images: int, random: np.random.Generator) -> SimulatedAudit:
+    """The camera suite under everyday conditions, with the audit's own schedule and rule."""
+    plans = {
+        key: Plan.of(attack, economical_looks(attack, images, AUDIT_PIXELS), None, named=False)
+        for key, attack in camera_attacks(EVERYDAY).items()
+    }
+    conditions = [(key, number) for key, plan in plans.items() for number in range(plan.passes)]
+    culprit = conditions[random.integers(len(conditions))]
+    ids, is_rare = np.array([f"{image:05}" for image in range(images)]), random.random(images) < RARE_SHARE
+    labels = np.where(is_rare, AUDIT_CLASSES, random.integers(AUDIT_CLASSES, size=images))
+    difficulty = random.normal(size=images)
+    clean = difficulty < ndtri(AUDIT_ACCURACY)
+
+    def truth(condition: tuple[str, int]) -> float:
+        return harms.worst + RARE_SHARE * harms.rare_class if condition == culprit else harms.usual
+
+    def rows(key: str, number: int, places: np.ndarray, are_extra: bool) -> pa.RecordBatch:
+        drop, chance = harms.worst if (key, number) == culprit else harms.usual, random.random(len(places))
+        drops = drop + harms.rare_class * is_rare[places] * ((key, number) == culprit)
+        is_kept, is_gained = (
+            chance >= (drops + AUDIT_GAINS) / AUDIT_ACCURACY,
+            chance < AUDIT_GAINS / (1 - AUDIT_ACCURACY),
+        )
+        right = np.where(clean[places], is_kept, is_gained) if key != CLEAN else clean[places]
+        # A condition that costs ten points moves the margins by as much as they vary under it.
+        margins = random.normal(size=len(places)) - difficulty[places] - 10 * drop * harms.margins_tell
+        columns = {"label": labels[places], "prediction": labels[places] + ~right, "margin": margins.astype(np.float32)}
+        return new_rows(key, ids[places], trial=[number] * len(places), extra=[are_extra] * len(places), **columns)
+
+    specs = {key: plan.for_scoring() for key, plan in plans.items()}
+    schedule, passes = Schedule(specs, list(ids), CLASSIFICATION, list("abcdefg"), Limits()), 0
+    while current := schedule.next_round():
+        batches = [
+            rows(each.key, number, each.places, each.are_extra)
+            for each in current.requests
+            for number in each.passes or [0]
+        ]
+        schedule.add(pa.Table.from_batches(batches))
+        passes += sum(map(len, batches))
+    line = Limits.on_harm({}, labeled=True)
+    outcome = outcome_of(check for key, result in schedule.results.items() for check in line.on_attack(key, result))
+    worst = max((Condition.worst_of(*each) for each in schedule.results.items()), key=lambda each: each.harm[0])
+    low, high = worst.harm[1]
+    return SimulatedAudit(outcome, low <= truth((worst.key, worst.number)) <= high, passes)
+
+
+def tagger_sample(count: int, random: np.random.Generator) -> Outcomes:
+    """Twelve labels, each on 2% to 30% of the images. The attack adds noise to the scores."""
+    labels = (random.random((count, 12)) < np.geomspace(0.02, 0.3, 12)).astype(float)
+    clean = 2.5 * labels + random.normal(size=labels.shape) - 1.5
+    return _of_task(MULTI_LABEL, labels, clean, clean + 0.6 * random.normal(size=labels.shape))
+
+
+def detector_sample(count: int, random: np.random.Generator) -> Outcomes:
+    """Three objects in each image, of 20 classes, and five false boxes. The attack blurs the boxes and the scores."""
+    frequencies = 1 / np.arange(1, 21)
+    corners = random.uniform(0, 0.7, (count, 8, 2))
+    classes = random.choice(20, (count, 8, 1), p=frequencies / frequencies.sum())
+    boxes = np.concatenate([corners, corners + 0.25, np.ones((count, 8, 1)), classes], 2)
+    errors, evidence = (
+        random.normal(size=(2, count, 8, 4)),
+        random.normal(size=(2, count, 8)) + (np.arange(8) < 3) * 1.5,
+    )
+    answers = []
+    for blur in (0, 0.6):
+        found = boxes.copy()
+        found[..., :4] += 0.015 * (errors[0] + blur * errors[1])
+        found[..., 4] = 1 / (1 + np.exp(1 - evidence[0] - blur * (evidence[1] - evidence[1].mean(0))))
+        answers.append(found)
+    return _of_task(DETECTION, boxes[:, :3], *answers)
+
+
+def _of_task(task: Task, labels: np.ndarray, clean: np.ndarray, attacked: np.ndarray) -> Outcomes:
+    rows = np.arange(len(labels))
+    return Outcomes(rows, rows, 0 * rows, labels, clean, attacked, 0 * rows, 0 * rows, task=task)
+
+
+def bootstrap_coverage(
+    sample: Callable[[int, np.random.Generator], Outcomes],
+    counts: Sequence[int],
+    repeats: int,
+    population: int = 10_000,
+) -> Iterator[np.ndarray]:
+    """For each count: how often mAP's interval holds the truth, how often its drop's does, and mAP's bias."""
+    world = sample(population, np.random.default_rng(0))
+    clean, truth = (
+        world.task.by_class(answers, world.labels, np.ones((1, population))).scores.mean()
+        for answers in (world.clean, world.attacked)
+    )
+    for count in counts:
+        random, results = np.random.default_rng(count), []
+        for each in (sample(count, random) for _ in range(repeats)):
+            score, drop = each.score.estimate(each.design), each.clean_score.minus(each.score, each.design)
+            results.append(
+                [score.low <= truth <= score.high, drop.low <= clean - truth <= drop.high, score.value - truth]
+            )
+        yield np.mean(results, axis=0)
 
 
 def cell(shares: np.ndarray) -> str:
     return " / ".join(f"{share * 100:.1f}" for share in shares)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=1000)
-    repeats = parser.parse_args().repeats
-
+def rates(repeats: int) -> float:
+    """Each part prints its table, and returns its lowest coverage."""
     worlds, lowest = [World.at(accuracy) for accuracy in ACCURACIES], 1.0
     print("| Protocol | Images |", " | ".join(f"Accuracy {accuracy}" for accuracy in ACCURACIES), "|")
     print("|---" * (2 + len(ACCURACIES)) + "|")
@@ -145,12 +245,44 @@ def main() -> None:
         cells = [stopped_coverage(world, half_width, repeats) for world in worlds]
         lowest = min(lowest, np.min(cells))
         print(f"| variable, stopped at ±{half_width:.0%} | varies | {' | '.join(map(cell, cells))} |", flush=True)
-    print("\n| Sweep | 150 images | 3,200 images, stopping early |\n|---|---|---|")
-    for name, drops in SWEEPS.items():
-        shares = [sweep_coverage(drops, images, repeats // 2) for images in (150, 3200)]
-        lowest = min(lowest, *shares)
-        print(f"| {name} | {' | '.join(f'{share * 100:.1f}' for share in shares)} |", flush=True)
-    print(f"\nEach cell: accuracy / drop / relative drop. The lowest is {lowest:.1%}; the target is {TARGET:.0%}.")
+    return lowest
+
+
+def verdicts(repeats: int) -> float:
+    print("| World | Holds | Undecided | Breaks | The worst case's interval covers | Passes |\n" + "|---" * 6 + "|")
+    lowest = 1.0
+    for name, harms in HARMS.items():
+        random = np.random.default_rng(0)
+        outcomes, covered, passes = zip(
+            *(simulated_audit(harms, 1000, random) for _ in range(repeats // 10)), strict=True
+        )
+        shares = [np.mean(np.array(outcomes) == each) for each in ("passed", "undecided", "failed")]
+        print(
+            f"| {name} | {' | '.join(f'{each:.0%}' for each in (*shares, np.mean(covered)))} | {np.mean(passes):,.0f} |",
+            flush=True,
+        )
+        lowest = min(lowest, float(np.mean(covered)))
+    return lowest
+
+
+def bootstrap(repeats: int) -> float:
+    print("| Model | Images | mAP's interval covers | Its drop's | mAP is too high by |\n" + "|---" * 5 + "|")
+    lowest, counts = 1.0, (25, 100, 400)
+    for name, sample, times in (("Tagger", tagger_sample, repeats // 2), ("Detector", detector_sample, repeats // 10)):
+        for count, figures in zip(counts, bootstrap_coverage(sample, counts, times), strict=True):
+            print(f"| {name} | {count} | {cell(figures).replace('/', '|')} |", flush=True)
+            lowest = min(lowest, *figures[:2])
+    return lowest
+
+
+def main() -> None:
+    parts = {"rates": rates, "verdicts": verdicts, "bootstrap": bootstrap}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--repeats", type=int, default=1000)
+    args = parser.parse_args()
+    lowest = min(parts[name](args.repeats) for name in args.parts)
+    print(f"\nThe lowest coverage is {lowest:.1%}; the target is {TARGET:.0%}.")
     raise SystemExit(int(lowest < TARGET))
 
 

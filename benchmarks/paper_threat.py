@@ -23,7 +23,7 @@ from tintproof import Classifier
 from tintproof.attacks.channels import Grayscale
 from tintproof.cli.console import TerminalProgress
 from tintproof.data.imageset import ImageSet
-from tintproof.report.figures import points, span
+from tintproof.report.wording import points, span
 
 
 class GrayFirst(Classifier):

@@ -20,8 +20,8 @@ from tintproof.attacks.search import SearchState
 from tintproof.attacks.target import TargetModel
 from tintproof.color.pixels import to_float, to_uint8
 from tintproof.data.batches import stream_batches
-from tintproof.report.figures import points, span
-from tintproof.report.record import AttackResult
+from tintproof.report.schema import AttackResult
+from tintproof.report.wording import points, span
 from tintproof.runtime.randomness import Draws
 
 ROWS = range(500)

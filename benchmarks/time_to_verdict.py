@@ -1,11 +1,12 @@
 """The default audit beside that of an earlier release, as commands, one after the other. Start-up counts.
 
-    python benchmarks/time_to_verdict.py DATA [cifar] [photos]
+    python benchmarks/time_to_verdict.py DATA [resnet18] [dinov2] [detr]
 
-It takes the release from this checkout's history.
+It takes the release from this checkout's history. All three cases take about 45 minutes on two cores.
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -14,15 +15,15 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-RELEASE = "edd4af2"
+import tintproof
+
+RELEASE, TARGET = "350565f", 3
 CHECKOUT = Path(__file__).parent.parent
-TARGETS = {"cifar": 4, "photos": 2.5}
-
-
-def inputs(data: Path, case: str) -> list[object]:
-    if case == "photos":
-        return ["resnet18.a1_in1k", data / "imagenet-photos"]
-    return ["cifar_resnet56", data / "cifar10", "--weights", data / "weights/resnet56-4bfd9763.th"]
+CASES = {
+    "resnet18": ("resnet18.a1_in1k", "imagenet-photos"),
+    "dinov2": ("facebook/dinov2-small", "groceries/photos.zip"),
+    "detr": ("facebook/detr-resnet-50", "coco128.zip"),
+}
 
 
 def seconds_for(source: Path, arguments: list[object]) -> float:
@@ -37,7 +38,7 @@ def seconds_for(source: Path, arguments: list[object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("cases", nargs="*", default=list(TARGETS))
+    parser.add_argument("cases", nargs="*", default=list(CASES))
     args = parser.parse_args()
 
     with TemporaryDirectory() as name:
@@ -45,11 +46,16 @@ def main() -> None:
         subprocess.run(["git", "archive", RELEASE, "src", "-o", folder / "release.zip"], cwd=CHECKOUT, check=True)
         shutil.unpack_archive(folder / "release.zip", folder)
         for case in args.cases:
-            audit = ["audit", *inputs(args.data, case), "--out"]
-            now = seconds_for(CHECKOUT / "src", [*audit, folder / f"{case}-now"])
-            before = seconds_for(folder / "src", [*audit, folder / f"{case}-release"])
-            ratio = f"{before / now:.1f} times sooner (target {TARGETS[case]})"
-            print(f"{case}: release {before:.0f} s, now {now:.1f} s, {ratio}", flush=True)
+            model, images = CASES[case]
+            tintproof.load_model(model)  # So that neither side pays for the download.
+            seconds, outcomes = [], []
+            for source in (folder / "src", CHECKOUT / "src"):
+                run = folder / f"{case}-{len(seconds)}"
+                seconds.append(seconds_for(source, ["audit", model, args.data / images, "--out", run]))
+                outcomes.append(json.loads((run / "report.json").read_bytes())["verdict"]["outcome"])
+            before, now = (f"{time:.0f} s ({outcome})" for time, outcome in zip(seconds, outcomes, strict=True))
+            ratio = f"{seconds[0] / seconds[1]:.1f} times sooner (target {TARGET})"
+            print(f"{case}: release {before}, now {now}, {ratio}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import pytest
 from toys import COLORS, PLAIN, ChannelMeans, write_color_folders
 
 from tintproof import InputError, audit, compare, load_model
-from tintproof.report.changes import summary_of_change
+from tintproof.report.summary import summary_of_change
 
 
 class BlindToBlue(ChannelMeans):

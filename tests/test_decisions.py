@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from tintproof import Report, gate, load_report
-from tintproof.report.record import CleanResult, Confusion, Finding, LevelScores, SweepResult, WeakClass
+from tintproof.report.schema import CleanResult, Confusion
+from tintproof.stats.figures import Finding, LevelScores, SweepResult, WeakClass
 
 STORED = load_report(Path(__file__).parent / "stored/v1/run")
 GOOD, UNCLEAR, BAD, WORSE = (0, -0.01, 0.01), (0.01, -0.01, 0.04), (0.1, 0.06, 0.14), (0.4, 0.3, 0.5)

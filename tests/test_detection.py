@@ -18,8 +18,7 @@ from toys import COLORS, color_model, stored, write_color_folders
 import tintproof
 from tintproof import InputError
 from tintproof.models.compiled import CompiledDetector, traced
-from tintproof.report.bootstrap import resampling_weights
-from tintproof.report.statistics import Design
+from tintproof.stats.intervals import Design, resampling_weights
 from tintproof.tasks import DETECTION
 
 AS_THEY_ARE = {"size": 48, "mean": 0, "std": 1}

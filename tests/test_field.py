@@ -16,9 +16,9 @@ from tintproof.color.camera_shift import shifted, unshifted
 from tintproof.color.illuminants import lamp_of, lighting_matrix
 from tintproof.color.pixels import to_float
 from tintproof.color.shift_estimation import estimate_shift
-from tintproof.report.measures import _with_the_estimates_error
-from tintproof.report.record import PhysicalShift
+from tintproof.report.schema import PhysicalShift
 from tintproof.report.wording import field_shift
+from tintproof.stats.scores import _with_the_estimates_error
 
 SIDE = 24
 BRIEF = {"min_steps": 250, "max_steps": 250}

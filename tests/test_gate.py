@@ -6,8 +6,8 @@ from test_compare import BlindToBlue
 from toys import COLORS, PLAIN, color_model, write_color_folders
 
 from tintproof import InputError, audit, gate, load_model
-from tintproof.report.gate_summary import markdown
-from tintproof.report.limits import read_share
+from tintproof.report.gate import markdown
+from tintproof.stats.limits import read_share
 
 
 @pytest.fixture(scope="module")

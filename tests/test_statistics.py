@@ -3,10 +3,10 @@ import pytest
 from interval_coverage import PROTOCOLS, World, coverage
 from scipy.stats import beta, binomtest, t
 
-from tintproof.report.measures import measure
-from tintproof.report.outcomes import Outcomes
-from tintproof.report.spec import AttackSpec, Strength
-from tintproof.report.statistics import Design, difference, images_needed, rate, relative_drop, tail_at_look
+from tintproof.stats.figures import AttackSpec, Strength
+from tintproof.stats.intervals import Design, difference, images_needed, rate, relative_drop, tail_at_look
+from tintproof.stats.outcomes import Outcomes
+from tintproof.stats.scores import measure
 
 
 def first(count, total):

@@ -11,7 +11,7 @@ from PIL import Image
 from toys import COLORS, PLAIN, Gains, color_model
 
 from tintproof import InputError, Progress, audit, compare, gate, harden, load_model, load_report, perturb, reproduce
-from tintproof.report.page import report_page
+from tintproof.report.html import report_page
 
 AUDIT = {"attacks": ["ccp-fixed", "hue", "ccp-worst:draws=3"], "trials": 20, "batch_size": 1}
 FINETUNE = {"method": "finetune", "epochs": 6, "attacks": "bgr"}

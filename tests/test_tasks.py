@@ -16,10 +16,9 @@ from toys import COLORS, PLAIN, ChannelMeans, stored, write_lamp_folders
 
 import tintproof
 from tintproof import InputError
-from tintproof.report.bootstrap import resampling_weights
-from tintproof.report.outcomes import Outcomes
-from tintproof.report.publishing import publish_run
-from tintproof.report.statistics import Design
+from tintproof.report.store import publish_run
+from tintproof.stats.intervals import Design, resampling_weights
+from tintproof.stats.outcomes import Outcomes
 from tintproof.tasks import MULTI_LABEL
 
 

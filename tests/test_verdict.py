@@ -11,7 +11,7 @@ from interval_coverage import sweep_coverage
 from toys import COLORS, PLAIN, ChannelMeans, lamp_model, read_rows, tinted, write_color_folders, write_lamp_folders
 
 from tintproof import audit, compare, gate, load_data, load_model
-from tintproof.report.changes import summary_of_change
+from tintproof.report.summary import summary_of_change
 
 LAMP = ["toys:Lamp", "--size", "8", "--mean", "0", "--std", "1", "--classes", "dim,bright"]
 

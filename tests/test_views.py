@@ -7,7 +7,7 @@ from toys import PLAIN, ChannelMeans, write_color_folders
 
 from tintproof import audit, compare, load_model
 from tintproof.report.charts import Axis
-from tintproof.report.page import comparison_page
+from tintproof.report.html import comparison_page
 from tintproof.report.terminal import comparison_view, report_view
 from tintproof.runtime.text import plain
 

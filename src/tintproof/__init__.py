@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tintproof.report.comparison import compare as compare
     from tintproof.report.gate import gate as gate
     from tintproof.report.result import Report as Report
-    from tintproof.report.run_folder import load_report as load_report
+    from tintproof.report.store import load_report as load_report
     from tintproof.runtime.progress import Progress as Progress
     from tintproof.runtime.randomness import Draws as Draws
     from tintproof.transforms import RandomCCP as RandomCCP
@@ -52,7 +52,7 @@ _HOMES = {
     "harden": "defense.harden",
     "load_data": "data.sources",
     "load_model": "models.loading",
-    "load_report": "report.run_folder",
+    "load_report": "report.store",
     "mix": "color.mixing",
     "perturb": "perturbing",
     "reproduce": "paper.reproduce",

@@ -3,6 +3,8 @@
 A signature is the signs of the 120 coarsest cosines in the image's brightness, and its mean color.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
@@ -35,7 +37,7 @@ def duplicate_sets(signatures: Signatures) -> NDArray[np.int64]:
             pairs = pairs[:, signs[pairs[0]].any(1)]  # A blank image is all color, and only the very same is a copy.
             apart = np.bitwise_count(distinct[pairs[0], :_SIGN_BYTES] ^ distinct[pairs[1], :_SIGN_BYTES]).sum(1)
             links.append(pairs[:, apart <= _MOST_SIGNS_APART])
-    return linked_sets(np.hstack(links), len(distinct))[places.ravel()]
+    return _linked_sets(np.hstack(links), len(distinct))[places.ravel()]
 
 
 def among(signatures: Signatures, others: Signatures) -> NDArray[np.bool_]:
@@ -44,7 +46,20 @@ def among(signatures: Signatures, others: Signatures) -> NDArray[np.bool_]:
     return np.isin(sets[: len(signatures)], sets[len(signatures) :])
 
 
-def linked_sets(links: NDArray[np.int64], count: int) -> NDArray[np.int64]:
+def with_groups(copies: NDArray[np.int64], groups: Sequence[str | None]) -> NDArray[np.int64]:
+    """A number for each image, which it shares with its copies and its group. An empty group is none."""
+    names, numbers = np.unique([group or "" for group in groups], return_inverse=True)
+    own = len(names) + np.arange(len(numbers))
+    return joined_sets(copies, np.where(names[numbers] == "", own, numbers))
+
+
+def joined_sets(first: NDArray[np.int64], second: NDArray[np.int64]) -> NDArray[np.int64]:
+    """A number for each item, shared by all that a number in `first` or in `second` connects."""
+    offset = first.max() + 1
+    return _linked_sets(np.stack([first, offset + second]), offset + second.max() + 1)[first]
+
+
+def _linked_sets(links: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """A number for each of `count` items, shared by all that the pairs `(2, K)` connect."""
     graph = coo_array((np.ones(links.shape[1], bool), tuple(links)), shape=(count, count))
     return np.asarray(connected_components(graph, directed=False)[1], np.int64)

@@ -17,7 +17,7 @@ from tintproof.data.sources import Data, load_data
 from tintproof.errors import InputError, require_at_least, some, typed
 from tintproof.options import Running, Selection, read_options
 from tintproof.report.result import Report
-from tintproof.report.run_folder import load_report
+from tintproof.report.store import load_report
 from tintproof.runtime.files import PathLike, public_name, require_apart
 from tintproof.runtime.output_folders import FolderFormat
 from tintproof.runtime.randomness import Draws

@@ -19,6 +19,8 @@ from tintproof.runtime.randomness import Draws
 Randomness = Literal["none", "per-image", "shared", "estimated"]
 Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
+_PIXELS_AT_ONCE = 2**17
+
 
 class Level(NamedTuple):
     """One strength of a sweep. `position` holds the settings that tell it from the others, in their own units."""
@@ -67,6 +69,12 @@ class Attack(ABC):
 
     def render(self, pixels: Tensor, parameters: Tensor) -> Tensor:
         """Shift uint8 pixels, and round the result to what an image file could hold."""
+        # On a CPU, a few images at a time: fresh memory for a whole batch's floats costs more than the arithmetic.
+        step = max(1, _PIXELS_AT_ONCE // pixels.shape[-2:].numel() if pixels.is_cpu else len(pixels))
+        parts = zip(pixels.split(step), parameters.expand(len(pixels), *parameters.shape[1:]).split(step), strict=True)
+        return torch.cat([self._render_few(*part) for part in parts])
+
+    def _render_few(self, pixels: Tensor, parameters: Tensor) -> Tensor:
         return to_uint8(self.apply(to_float(pixels), parameters.to(pixels.device)))
 
     def propose(

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from tintproof.attacks.base import Level, require_within
 from tintproof.attacks.sweep import ScalarSweep, Sweep, per_image, require_few_strengths
-from tintproof.color.illuminants import COOLEST_LAMP, DAYLIGHT, HOTTEST_LAMP, lighting_matrix
+from tintproof.color.camera import leak_matrix
+from tintproof.color.illuminants import COOLEST_LAMP, HOTTEST_LAMP, lighting_matrix
 from tintproof.color.pixels import affine, all_levels, looked_up, to_float, to_uint8
 from tintproof.color.spaces import BT601, from_hsv, from_linear, to_hsv, to_linear, ycbcr_matrix
+from tintproof.conditions import DAYLIGHT
 from tintproof.runtime.randomness import Draws
 
 
@@ -142,5 +143,4 @@ class CameraMatrix(ScalarSweep, _MixOfLight):
     leak: tuple[float, ...] = (0.1, 0.2, 0.4)
 
     def at(self, level: Level, draws: Draws) -> Tensor:
-        leaks = (2 * draws.uniform(3, 3) - 1) * (1 - torch.eye(3)) * level.parameters[0]
-        return (leaks + torch.diag_embed(1 - leaks.sum(2))).flatten(1)
+        return leak_matrix((2 * draws.uniform(9) - 1) * level.parameters[0]).flatten(1)

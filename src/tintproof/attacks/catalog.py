@@ -1,7 +1,7 @@
 """Attacks by name, and the `name:setting=value,...` text that users type."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -12,27 +12,18 @@ from tintproof.attacks.camera import CameraMatrix, ChannelGains, Exposure, Gamma
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
 from tintproof.attacks.channels import BGR, Grayscale, Identity
 from tintproof.attacks.color_searches import CCPWorst, HSVSearch, MixSearch, UniversalMix
+from tintproof.attacks.combined import Combined, Corners
 from tintproof.attacks.domains import Stain, Underwater
 from tintproof.attacks.field import FieldShift
 from tintproof.attacks.pipeline import ChannelOrder, VideoRange
+from tintproof.conditions import EVERYDAY, SETTINGS, Conditions, ConditionsChoice, read_conditions
 from tintproof.errors import InputError, reason, require_at_least, require_at_most, typed
 
 _Group = tuple[type[Attack], ...]
 _SCHEMES: _Group = (CCPVariable, CCPFixed)
 _QUICK: _Group = (*_SCHEMES, Grayscale, BGR)
-_EVERYDAY: _Group = (
-    WhiteBalance,
-    ChannelGains,
-    Exposure,
-    Gamma,
-    Hue,
-    Saturation,
-    ChannelOrder,
-    CameraMatrix,
-    VideoRange,
-)
-_STANDARD: _Group = (*_QUICK, *_EVERYDAY, CCPWorst, MixSearch)
-_CAMERA: _Group = (WhiteBalance, ChannelGains, Exposure, Gamma, Hue, Saturation, CameraMatrix)
+_CAMERA: _Group = (WhiteBalance, ChannelGains, Exposure, Gamma, Hue, Saturation, CameraMatrix, Corners, Combined)
+_STANDARD: _Group = (*_QUICK, *_CAMERA, ChannelOrder, VideoRange, CCPWorst, MixSearch)
 _COMPARISONS: _Group = (FGSM, PGD, OnePixel, Noise, RandomPixel)
 _FULL: _Group = (*_STANDARD, Identity, Stain, Underwater, UniversalMix, HSVSearch, *_COMPARISONS)
 
@@ -51,12 +42,6 @@ DEFAULT_SUITE = "standard"
 
 # These suites are there to reach a verdict, and spend passes only while that is open.
 _VERDICT_SUITES = ("standard", "camera")
-# In them, sweeps keep to the errors that cameras make. On their own they go further.
-_WITHIN_REACH_OF_CAMERAS = {
-    "hue": Hue((-15, -5, 5, 15)),
-    "saturation": Saturation((0.5, 0.75, 1.5, 2)),
-    "camera-matrix": CameraMatrix((0.1, 0.2)),
-}
 MOST_TRIALS = 1000
 
 AttackChoice = str | Attack | Sequence[str | Attack] | Mapping[str, Attack]
@@ -68,6 +53,7 @@ class Shifts:
 
     Attributes:
         attacks: Names such as `"ccp-variable:scale=1,bias=30"`, or Attack objects. They add to `suite`.
+        conditions: What the cameras will see, such as `"indoor"` or `"kelvin=3000..6500,stops=-1..1"`.
         trials: Full passes for each random attack; the paper makes 30. The default spends about one.
         scale: For attacks given by name that have this setting. Likewise `bias`.
         full_budget: Give each of a suite's attacks its whole sample, with no early stopping.
@@ -75,6 +61,7 @@ class Shifts:
 
     attacks: AttackChoice | None = None
     suite: str | None = None
+    conditions: ConditionsChoice | Conditions | None = None
     trials: int | None = None
     scale: float | None = None
     bias: float | None = None
@@ -83,23 +70,63 @@ class Shifts:
     def __post_init__(self) -> None:
         require_at_least(1, trials=self.trials)
         require_at_most(MOST_TRIALS, trials=self.trials)
+        self.conditions_tested()  # Checks them.
 
-    def resolve(self) -> dict[str, Attack]:
+    def resolve(self, usual: Conditions | None = None) -> dict[str, Attack]:
+        """`usual` are the conditions that the model came with."""
         chosen = resolve_attacks(self.attacks, self.suite, self.scale, self.bias)
-        return chosen | {key: each for key, each in _WITHIN_REACH_OF_CAMERAS.items() if key in self._for_the_verdict}
+        if (conditions := self.conditions_tested(usual)) is None:
+            return chosen
+        named = self._named_outright
+        others = {key: attack for key, attack in chosen.items() if key in named or key not in SUITES["camera"]}
+        return camera_attacks(conditions) | others
+
+    def conditions_tested(self, usual: Conditions | None = None) -> Conditions | None:
+        """None if only attacks that were asked for by name, or by another suite, are run."""
+        if self.conditions is not None:
+            return read_conditions(self.conditions)
+        return usual or EVERYDAY if self._suite in _VERDICT_SUITES else None
+
+    def is_named(self, key: str) -> bool:
+        """Whether the user asked for this attack. Otherwise it was added for the verdict, and may stop early."""
+        if key in self._named_outright:
+            return True
+        is_for_the_conditions = self.conditions is not None and key in (*SUITES["camera"], Stain.name)
+        return not (is_for_the_conditions or self._suite in _VERDICT_SUITES)
 
     @property
-    def economical(self) -> set[str]:
-        """The keys of the attacks that get only as many images as the verdict needs."""
-        repeated = {scheme.name for scheme in _SCHEMES if self.trials}
-        return set() if self.full_budget else self._for_the_verdict - repeated
+    def _suite(self) -> str | None:
+        return self.suite or (None if self.attacks else DEFAULT_SUITE)
 
     @property
-    def _for_the_verdict(self) -> set[str]:
-        suite = self.suite or (None if self.attacks else DEFAULT_SUITE)
-        if suite is None or suite not in _VERDICT_SUITES:
-            return set()
-        return set(SUITES[suite]) - set(resolve_attacks(self.attacks) if self.attacks else ())
+    def _named_outright(self) -> list[str]:
+        return list(resolve_attacks(self.attacks)) if self.attacks else []
+
+
+def camera_attacks(conditions: Conditions) -> dict[str, Attack]:
+    """What an audit tries under these conditions: each setting on its own, then the corners, then all at once."""
+
+    def shifted(name: str) -> tuple[float, ...]:
+        return tuple(each for each in conditions.strengths(name) if each != SETTINGS[name].neutral)
+
+    attacks: list[Attack] = []
+    if conditions.varied_ranges.keys() & {"kelvin", "tint"}:
+        attacks.append(WhiteBalance(conditions.strengths("kelvin"), conditions.strengths("tint")))
+    if lamps := [each for each in shifted("kelvin") if each in (*conditions.kelvin, *ChannelGains.kelvin)]:
+        attacks.append(ChannelGains(tuple(lamps)))
+    sweeps: dict[str, Callable[[tuple[float, ...]], Attack]] = {
+        "stops": Exposure,
+        "gamma": Gamma,
+        "hue": Hue,
+        "saturation": Saturation,
+        "leak": CameraMatrix,
+        "stain": Stain,
+    }
+    attacks += [sweep(shifted(name)) for name, sweep in sweeps.items() if shifted(name)]
+    if stops := tuple(each for each in conditions.stops if each):
+        attacks.append(Corners(conditions.kelvin, conditions.tint, stops, conditions.noise))
+    attacks.append(Combined(**asdict(conditions)))
+    return {attack.name: attack for attack in attacks}
 
 
 def parse_attack(text: str, defaults: Mapping[str, float] | None = None) -> Attack:

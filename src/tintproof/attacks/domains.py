@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from tintproof.attacks.base import Level
 from tintproof.attacks.sweep import ScalarSweep, per_image
-from tintproof.color.pixels import affine
+from tintproof.color.camera import stained
 from tintproof.color.spaces import from_linear, to_linear
 from tintproof.runtime.randomness import Draws
-
-# Columns: the optical densities of hematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
-_STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]).T
 
 # Round figures for clear sea water, in which red fades first: loss per meter, and the water's own glow.
 _ATTENUATION = (0.35, 0.07, 0.04)
@@ -33,10 +29,7 @@ class Stain(ScalarSweep):
         return 1 + (2 * draws.uniform(2) - 1) * level.parameters[0]
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        factors = torch.cat([parameters, torch.ones_like(parameters[:, :1])], 1)
-        # Black has no finite density. A quarter of a level still rounds to it.
-        amounts = affine(-images.clamp(min=0.25 / 255).log(), _STAINS.inverse())
-        return (-affine(amounts * per_image(factors), _STAINS)).exp()
+        return stained(images, parameters)
 
 
 @dataclass(frozen=True)

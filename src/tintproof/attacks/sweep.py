@@ -12,7 +12,6 @@ from tintproof.errors import InputError
 from tintproof.runtime.randomness import Draws
 
 MOST_STRENGTHS = 200
-_PIXELS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,6 @@ class Sweep(Attack):
 
     @abstractmethod
     def levels(self) -> list[Level]: ...
-
-    def render(self, pixels: Tensor, parameters: Tensor) -> Tensor:
-        """On a CPU, a few images at a time: fresh memory for a whole batch's floats costs more than the arithmetic."""
-        step = max(1, _PIXELS_AT_ONCE // pixels.shape[-2:].numel() if pixels.is_cpu else len(pixels))
-        parts = zip(pixels.split(step), parameters.expand(len(pixels), *parameters.shape[1:]).split(step), strict=True)
-        return torch.cat([self._render_few(*part) for part in parts])
-
-    def _render_few(self, pixels: Tensor, parameters: Tensor) -> Tensor:
-        return super().render(pixels, parameters)
 
     def draw(self, draws: Draws) -> Tensor:
         choices = torch.stack([self.at(level, draws) for level in self.levels()])

@@ -1,45 +1,45 @@
 """An audit from start to finish: settle the spec, run it, score its rows, store the report."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tintproof.attacks.camera import ChannelGains
-from tintproof.attacks.catalog import Shifts, resolve_attacks
-from tintproof.auditing.field import Survey, survey_field
-from tintproof.auditing.journal import Journal, State
-from tintproof.auditing.pairing import class_matches, paired
-from tintproof.auditing.run import Run
-from tintproof.auditing.spec import AuditSpec, Plan, economical_looks, full_sample
-from tintproof.data.batches import fingerprint_of, without_unreadable
-from tintproof.data.imageset import ImageSet
+from tintproof.attacks.catalog import Shifts
+from tintproof.auditing.field import survey_field
+from tintproof.auditing.pairing import Sample, Sampler
+from tintproof.auditing.resume import Journal, State
+from tintproof.auditing.runner import Run
+from tintproof.auditing.showcase import showcase_of
+from tintproof.auditing.spec import AuditSpec, plans_for
+from tintproof.conditions import Conditions
+from tintproof.data.batches import fingerprint_of
 from tintproof.data.labels import LabelRules
-from tintproof.data.sources import Data, load_data
+from tintproof.data.sources import Data, open_data
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.models.engines import Engine, EngineChoice
 from tintproof.models.loading import Model, load_model
 from tintproof.options import Running, Selection, read_options
-from tintproof.report.gate import Limits
-from tintproof.report.limits import Share, read_share
-from tintproof.report.portraits import MOST_PORTRAITS
-from tintproof.report.precision import PrecisionTarget
-from tintproof.report.record import DataInfo, EngineInfo, Invocation, ModelInfo, Provenance, Settings
+from tintproof.report.findings import Expectations
 from tintproof.report.result import Report
-from tintproof.report.rows import RowReader, join_rows
-from tintproof.report.run_folder import ROWS, RUN_FOLDER, rows_digest, write_report
-from tintproof.report.scoring import score
-from tintproof.report.spec import ScoringSpec
+from tintproof.report.schema import MOST_PORTRAITS, DataInfo, EngineInfo, Invocation, ModelInfo, Provenance, Settings
+from tintproof.report.scoring import Scoring, score
+from tintproof.report.store import ROWS, RUN_FOLDER, rows_digest, write_report
+from tintproof.report.verdict import narrower_conditions
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike
+from tintproof.runtime.progress import Titled
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
+from tintproof.stats.limits import Limits, Share, read_share
+from tintproof.stats.rows import Rows, join_rows
+from tintproof.stats.sequential import PrecisionTarget
 from tintproof.tasks import CLASSIFICATION
 
-_MOST_ROWS = 500_000_000
-_LARGE_IMAGE = 512 * 512
+_MOST_NARROWINGS = 4
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,17 @@ class Measuring:
     engine: EngineChoice = "auto"
     resume: bool = False
 
+    def __post_init__(self) -> None:
+        _ = self.expected_accuracy, self.target  # Checks them.
+
+    @property
+    def expected_accuracy(self) -> float | None:
+        return None if self.expect_accuracy is None else read_share("--expect-accuracy", self.expect_accuracy)
+
+    @property
+    def target(self) -> PrecisionTarget | None:
+        return None if self.precision_target is None else PrecisionTarget.read(self.precision_target)
+
 
 @dataclass(frozen=True)
 class AuditOptions:
@@ -82,64 +93,47 @@ def audit(model: Model, data: Data, out: PathLike | None = None, **options: Any)
         model: A Classifier, or anything that `load_model` takes.
         data: The result of `load_data`, or anything that it takes.
         out: A folder for report.json, rows.parquet and report.html. Without it, nothing is stored.
-        options: The fields of the groups in `AuditOptions`, such as `suite="camera"`. docs/auditing.md has them.
+        options: The fields of the groups in `AuditOptions`, such as `conditions="indoor"`. docs/auditing.md has them.
     """
     return run_audit(model, data, None if out is None else Path(out), read_options(AuditOptions, "audit", options))
 
 
-def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions) -> Report:
+def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions, is_inner: bool = False) -> Report:
+    """An inner audit serves another job. It takes its images as they are given, and suggests nothing."""
     measuring, running = options.measuring, options.running
     ranks = Ranks.join(running.distributed)
-    expected = None if measuring.expect_accuracy is None else read_share("--expect-accuracy", measuring.expect_accuracy)
     replacing = ranks.from_leader(lambda: bool(out and Journal(out).may_replace(running.overwrite, measuring.resume)))
 
     with ranks.writing(RUN_FOLDER, out, replacing) as draft:
         journal = Journal(out if out and ranks.leads else draft)
-        earlier = ranks.from_leader(lambda: journal.earlier() if measuring.resume else None)
-        everything = load_data(data, options.selection.split, progress=running.progress)
-        classifier, everything = paired(load_model(model, task=measuring.task), everything)
+        earlier = ranks.from_leader(lambda: journal.earlier(running.progress) if measuring.resume else None)
+        source = open_data(data, progress=running.progress)
+        most = measuring.target.most_images if measuring.target else None
+        sampler = Sampler(options.selection, options.labels, running, ranks)
+        classifier, sample = sampler.sample(load_model(model, task=measuring.task), source, most, held_out=not is_inner)
         working = classifier.working_copy(pick_device(running.device))
-        spec = _settled(classifier, working, everything, options, ranks, earlier)
+        spec = _settled(classifier, working, sample, options, ranks)
         running.progress.setting(f"Model: {classifier.name}, for {classifier.task.name}, on {working.mean.device}")
         running.progress.setting(f"Preprocessing: {classifier.preprocessing}, from {classifier.origin}")
         running.progress.setting(f"Data: {spec.images}")
 
         batch_size = earlier.batch_size if earlier else running.batch_size or default_batch_size(working)
-        engine = Engine(working, batch_size, set(spec.matches.values()) if measuring.restrict_classes else None)
+        engine = Engine(working, batch_size, set(sample.matches.values()) if measuring.restrict_classes else None)
         run = Run(spec, engine, journal, ranks, running)
         if earlier:
             journal.require_same(earlier, spec.identity)
             running.progress.note("Resuming the interrupted audit.")
         state = earlier or ranks.from_leader(lambda: run.new_state(batch_size, measuring.engine))
-        audited = run.work(state)
+        run.work(state)
 
         def conclude() -> Report:
             join_rows(journal.parts(state), draft / ROWS)
-            observed = state.tally.observations(run.findings(batch_size))
             journal.count_time(state)
-            provenance = Provenance(
-                model=_model_info(spec),
-                data=_data_info(spec, audited, len(everything)),
-                settings=Settings(
-                    **spec.settings,
-                    seed=spec.seed,
-                    batch_size=batch_size,
-                    device=str(working.mean.device),
-                    ranks=ranks.count,
-                ),
-                engine=_engine_info(state),
-                invocation=_invocation(spec, out, options),
-                rows_sha256=rows_digest(draft / ROWS),
-                versions=software_versions(),
-                created=datetime.now(UTC),
-                seconds=state.seconds,
-            )
-            scoring = ScoringSpec(
-                classifier.task, spec.classes, run.attack_specs, expected, classifier.training_images, spec.field
-            )
-            return score(scoring, RowReader([draft / ROWS], classifier.task), observed, provenance)
+            return _report(run, state, draft / ROWS, _invocation(spec, out, options), options, is_inner)
 
         report = ranks.from_leader(conclude)
+        if classifier.is_hardened and not is_inner and (narrower := _widest_that_holds(spec, report, options)):
+            report = Report.of(report.model_copy(update={"holds_under": narrower}))
         if out and ranks.leads:
             write_report(report, draft)
         if ranks.leads:
@@ -156,86 +150,100 @@ def default_batch_size(model: Classifier) -> int:
     return max(1, min(most, budget // math.prod(model.preprocessing.size)))
 
 
-def _settled(
-    model: Classifier,
-    working: Classifier,
-    everything: ImageSet,
-    options: AuditOptions,
-    ranks: Ranks,
-    earlier: State | None,
-) -> AuditSpec:
-    measuring, running, selection = options.measuring, options.running, options.selection
-    outputs = working.count_outputs()
-    target = None if measuring.precision_target is None else PrecisionTarget.read(measuring.precision_target)
-    # Matched on the whole set, so that a sample neither hides a wrong name nor narrows the classes.
-    matches = class_matches(model, outputs, everything, options.labels)
+def _settled(model: Classifier, working: Classifier, sample: Sample, options: AuditOptions, ranks: Ranks) -> AuditSpec:
+    measuring, running, shifts, images = options.measuring, options.running, options.shifts, sample.images
     if measuring.restrict_classes and model.task is not CLASSIFICATION:
         raise InputError(f"--restrict-classes is for classification, and this is {model.task.name}. Leave it out.")
-    if not matches and (measuring.restrict_classes or measuring.expect_accuracy is not None):
+    if not sample.matches and (measuring.restrict_classes or measuring.expect_accuracy is not None):
         option = "--restrict-classes" if measuring.restrict_classes else "--expect-accuracy"
         raise InputError(f"{option} needs labeled data. Leave it out.")
-    images = everything.sample(selection.limit, running.seed).sample(
-        target.most_images if target else None, running.seed
-    )
-    if selection.skip_unreadable:
-        images = without_unreadable(images, running.workers, running.progress, ranks)
-    survey = None
+    attacks, survey = shifts.resolve(model.conditions), None
     if measuring.field is not None:
-        survey = survey_field(working, images, measuring.field, selection, running, ranks)
-    plans = _plans(options, model, images, target, survey, is_version_1=bool(earlier and earlier.format_version == 1))
-    if (rows := sum(plan.looks[-1] * plan.passes for plan in plans.values())) > _MOST_ROWS:
-        raise InputError(f"This audit would make {rows:,} predictions, over {_MOST_ROWS:,}. Lower --trials or --limit.")
+        survey = survey_field(working, images, measuring.field, options.selection, running, ranks)
+        attacks = {survey.shift.name: survey.shift} | attacks
+    plans = plans_for(attacks, shifts, options.limits, measuring.target, model, int(sample.is_scored.sum()))
+    labeled = images.label_kind is not None
+    options.limits.require_applicable({key: plan.for_scoring() for key, plan in plans.items()}, labeled)
     return AuditSpec(
         model=model,
-        classes=model.class_titles(outputs, matches),
-        images=images,
+        classes=model.class_titles(sample.outputs, sample.matches),
+        sample=sample,
         fingerprint=fingerprint_of(images, ranks),
-        matches=matches,
         plans=plans,
         limits=options.limits,
-        target=target,
+        target=measuring.target,
         seed=running.seed,
         field=survey.info if survey else None,
         settings={
-            "trials": options.shifts.trials,
-            "limit": selection.limit,
+            "trials": shifts.trials,
+            "limit": options.selection.limit,
             "restrict_classes": measuring.restrict_classes,
-            "precision_target": target and target.half_width,
+            "precision_target": measuring.target and measuring.target.half_width,
         },
     )
 
 
-def _plans(
-    options: AuditOptions,
-    model: Classifier,
-    images: ImageSet,
-    target: PrecisionTarget | None,
-    survey: Survey | None,
-    is_version_1: bool,
-) -> dict[str, Plan]:
-    shifts, limits = options.shifts, options.limits
-    attacks, economical = shifts.resolve(), shifts.economical
-    if is_version_1:  # An audit that was interrupted then ends as it began: every strength, on its whole sample.
-        attacks, economical = resolve_attacks(shifts.attacks, shifts.suite, shifts.scale, shifts.bias), set()
-        attacks.pop(ChannelGains.name, None)  # No suite had it yet.
-    if survey:
-        attacks = {survey.shift.name: survey.shift} | attacks
-    names = {key: (key, attack.name, attack.scope, attack.kind) for key, attack in attacks.items()}
-    limits.require_applicable(names.values(), images.label_kind is not None)
-    plans, are_large = {}, math.prod(model.preprocessing.size) > _LARGE_IMAGE
-    for key, attack in attacks.items():
-        if attack.fit_size and model.task is not CLASSIFICATION:
-            raise InputError(
-                f"{key} learns from a classifier's loss, and this is {model.task.name}. Choose other attacks."
-            )
-        looks: tuple[int, ...] = full_sample(attack, len(images))
-        is_economical = key in economical and len(images) > MOST_PORTRAITS and bool(attack.sample_size or not target)
-        if is_economical:
-            looks = economical_looks(attack, len(images), limits.apply_to(*names[key]), are_large)
-        plans[key] = Plan.of(
-            attack, looks, shifts.trials, target.matrices if target else 0, is_economical and are_large
-        )
-    return plans
+def _widest_that_holds(spec: AuditSpec, report: Report, options: AuditOptions) -> Conditions | None:
+    """Narrower conditions have corners of their own, so only an audit under them shows that the model holds there."""
+    if report.portraits or any(finding.serious or finding.prevents_passing for finding in report.findings):
+        return None
+    running = replace(options.running, progress=Titled(options.running.progress, "Trying narrower conditions"))
+    measuring = Measuring(restrict_classes=options.measuring.restrict_classes, engine=options.measuring.engine)
+    # A narrower audit may lack an attack that a limit names, so the strictest limit stands for all.
+    limits = [
+        share for key, each in report.within("camera").items() for share in report.line.shares_for(key, each).values()
+    ]
+    line = Limits.on_harm({"camera": min(limits, default=0)}, report.labeled)
+    for _ in range(_MOST_NARROWINGS):
+        if not (conditions := narrower_conditions(report)):
+            return None
+        shifts = Shifts(suite="camera", conditions=conditions)
+        inner = AuditOptions(shifts, Selection(), options.labels.within(spec.images), line, measuring, running)
+        report = run_audit(spec.model, spec.images, None, inner, is_inner=True)
+        if report.verdict.outcome == "holds":
+            return conditions
+    return None
+
+
+def _report(
+    run: Run, state: State, path: Path, invocation: Invocation, options: AuditOptions, is_inner: bool
+) -> Report:
+    spec, rows = run.spec, Rows.in_file(path, run.spec.model.task)
+    handful = rows.image_ids if len(rows.image_ids) <= MOST_PORTRAITS else []
+    every_strength = [(key, at) for key, each in run.attack_specs.items() for at in range(len(each.strengths) or 1)]
+    portraits = [run.portrait(image_id, every_strength) for image_id in handful]
+    observed = state.tally.observations(run.findings(state.batch_size), portraits)
+    expected = Expectations(
+        accuracy=options.measuring.expected_accuracy,
+        training_images=spec.model.training_images,
+        is_training_split=spec.sample.is_training_split,
+        without_a_match=len(spec.images) - len(spec.order),
+    )
+    counts = {name: state.tally.counts[name] for name in ("screened", "rescored", "overruled")}
+    provenance = Provenance(
+        model=_model_info(spec),
+        data=_data_info(spec, len(rows.image_ids)),
+        settings=Settings(
+            **spec.settings,
+            seed=spec.seed,
+            batch_size=state.batch_size,
+            device=str(run.device),
+            ranks=run.ranks.count,
+            conditions=options.shifts.conditions_tested(spec.model.conditions),
+            line=spec.limits.line(spec.images.label_kind is not None),
+        ),
+        engine=EngineInfo(name=state.tuning.engine, close_margin=state.tuning.close_margin, **counts),
+        invocation=invocation,
+        rows_sha256=rows_digest(path),
+        versions=software_versions(),
+        created=datetime.now(UTC),
+        seconds=state.seconds,
+    )
+    scoring = Scoring(run.attack_specs, expected, spec.field)
+    report = Report.of(score(scoring, rows, observed, provenance, run.schedule.scorer))
+    if handful or is_inner:
+        return report
+    return report.model_copy(update={"showcase": run.portrait(*showcase_of(report, rows), is_large=True)})
 
 
 def _model_info(spec: AuditSpec) -> ModelInfo:
@@ -247,28 +255,24 @@ def _model_info(spec: AuditSpec) -> ModelInfo:
         preprocessing_text=str(model.preprocessing),
         shield=model.shield is not None,
         hardened=model.is_hardened,
+        improvement=model.improvement,
         classes=spec.classes,
     )
 
 
-def _data_info(spec: AuditSpec, audited: int, available: int) -> DataInfo:
+def _data_info(spec: AuditSpec, audited: int) -> DataInfo:
     images = spec.images
     is_whole = audited == len(images)
     return DataInfo(
         source=images.source,
         form=images.form,
         split=images.split,
-        available=available - len(images.unreadable),
+        available=spec.sample.available,
         fingerprint=spec.fingerprint.total if is_whole else images.take(spec.order[:audited]).fingerprint,
         passed_over=dict(images.passed_over),
         unreadable=dict(images.unreadable),
-        class_matches=dict(spec.matches),
+        class_matches=spec.sample.matches,
     )
-
-
-def _engine_info(state: State) -> EngineInfo:
-    counts = {name: state.tally.counts[name] for name in ("screened", "rescored", "overruled")}
-    return EngineInfo(name=state.tuning.engine, close_margin=state.tuning.close_margin, **counts)
 
 
 def _invocation(spec: AuditSpec, out: Path | None, options: AuditOptions) -> Invocation:
@@ -277,4 +281,6 @@ def _invocation(spec: AuditSpec, out: Path | None, options: AuditOptions) -> Inv
     inputs = [model[0], data[0], *model[1:], *data[1:], *options.labels.arguments, *skipping] if model and data else []
     selection = ["--split", spec.images.split] if spec.images.split else []
     selection += ["--restrict-classes"] if options.measuring.restrict_classes else []
+    if isinstance(field := options.measuring.field, str | os.PathLike):
+        selection += ["--field", os.fspath(field)]
     return Invocation(inputs=inputs, selection=selection, run=out and str(out))

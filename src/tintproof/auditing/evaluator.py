@@ -1,6 +1,7 @@
 """What happens to a batch: predict on it clean, shift it, predict again, and write rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -8,27 +9,29 @@ import torch
 from torch import Tensor
 
 from tintproof.attacks import Attack
+from tintproof.attacks.base import Proposal
 from tintproof.attacks.target import TargetModel
-from tintproof.auditing.spec import AuditSpec, Conditions
-from tintproof.auditing.tally import Gallery, Seen, Tally, count_levels
+from tintproof.auditing.pictures import LARGE_SIDE, Gallery, Seen, Tally, count_levels
+from tintproof.auditing.spec import AuditSpec
 from tintproof.batch import Batch
 from tintproof.color.difference import mean_difference
 from tintproof.color.pixels import to_float
 from tintproof.color.signatures import signatures_of
 from tintproof.models.engines import Engine
-from tintproof.report.portraits import MOST_PORTRAITS
-from tintproof.report.record import Portrait, Step
-from tintproof.report.rows import CLEAN, SCHEMA, new_rows
-from tintproof.report.statistics import Indices
+from tintproof.options import Running
+from tintproof.report.schema import Portrait, Step
 from tintproof.runtime.memory import MicroBatches
-from tintproof.runtime.progress import Progress
 from tintproof.runtime.randomness import Draws
-from tintproof.tasks import Answers
+from tintproof.stats.intervals import Indices
+from tintproof.stats.rows import CLEAN, SCHEMA, new_rows
+from tintproof.stats.sequential import Request
 
 # Several batches are evaluated together, so that their close calls fill one, and the work around the model is spread.
 BATCHES_AT_ONCE = 4
 # A JPEG's rounding leaves about this much chroma in a gray photo.
 _GRAY_LEVELS = 3
+# Later rounds come back to the first images. So many bytes of those are kept, and others are decoded again.
+_BYTES_KEPT = 2**29
 
 
 def target_model(engine: Engine, has_gradients: bool, exact: bool = True) -> TargetModel:
@@ -38,97 +41,139 @@ def target_model(engine: Engine, has_gradients: bool, exact: bool = True) -> Tar
     return TargetModel(logits, size, has_gradients, MicroBatches(engine.batches.size), engine.model.task)
 
 
+class _Kept(NamedTuple):
+    pixels: Tensor
+    label: Tensor | None
+    outputs: Tensor
+
+
+class CleanImages:
+    """Decodes images and asks the model about them, unless it still has them from an earlier round."""
+
+    def __init__(self, spec: AuditSpec, engine: Engine, workers: int | None, gallery: Tensor | None) -> None:
+        """A `gallery` has all clean outputs."""
+        self._spec, self._engine, self._workers, self._gallery = spec, engine, workers, gallery
+        self._places = np.full(len(spec.images), len(spec.images))
+        self._places[spec.order] = np.arange(len(spec.order))
+        self._revisited = max((plan.looks[-1] for plan in spec.plans.values() if len(plan.looks) > 1), default=0)
+        self._kept: dict[int, _Kept] = {}
+
+    def stream(self, pieces: Sequence[Indices]) -> Iterator[tuple[Batch, Seen]]:
+        """`pieces` are ascending positions, and all but the last are of one length."""
+        are_kept = [all(position in self._kept for position in piece.tolist()) for piece in pieces]
+        missing = [piece for piece, is_kept in zip(pieces, are_kept, strict=True) if not is_kept]
+        decoded = self._spec.batches(np.concatenate(missing), len(missing[0]), self._workers) if missing else iter(())
+        for piece, is_kept in zip(pieces, are_kept, strict=True):
+            batch, outputs = self._recalled(piece) if is_kept else self._with_outputs(next(decoded), piece)
+            task = self._engine.model.task
+            pixels = batch.pixels.to(outputs.device)
+            yield batch, _seen(self._engine, pixels, outputs, task.targets(outputs, batch.labels, piece))
+
+    @torch.no_grad()
+    def _with_outputs(self, batch: Batch, positions: Indices) -> tuple[Batch, Tensor]:
+        if self._gallery is None:
+            outputs = self._engine.screened(to_float(batch.pixels.to(self._engine.model.mean.device)))
+        else:
+            outputs = self._gallery[positions]
+        room = _BYTES_KEPT // (batch.pixels[0].nbytes + outputs[0].nbytes)
+        # Only a single class is a target. Other labels are in the clean rows, which are written once.
+        labels = batch.labels if batch.labels is not None and batch.labels.ndim == 1 else None
+        for row in np.flatnonzero(self._places[positions] < min(room, self._revisited)).tolist():
+            label = None if labels is None else labels[row]
+            self._kept[positions[row]] = _Kept(batch.pixels[row].clone(), label, outputs[row].clone())
+        return batch, outputs
+
+    def _recalled(self, positions: Indices) -> tuple[Batch, Tensor]:
+        pixels, labels, outputs = zip(*(self._kept[position] for position in positions.tolist()), strict=True)
+        ids = [self._spec.images.ids[position] for position in positions.tolist()]
+        return Batch(torch.stack(pixels), None if labels[0] is None else torch.stack(labels), ids), torch.stack(outputs)
+
+
 class Evaluator:
     """One rank's worker. It keeps what it finds until `hand_over`."""
 
     def __init__(
-        self,
-        spec: AuditSpec,
-        engine: Engine,
-        attacks: Mapping[str, Attack],
-        has_gradients: bool,
-        progress: Progress,
-        gallery: Tensor | None,
+        self, spec: AuditSpec, engine: Engine, attacks: Mapping[str, Attack], has_gradients: bool, running: Running
     ) -> None:
-        """`attacks` are the plans', fitted if they learn from other images. A `gallery` has all clean outputs."""
-        self._gallery = gallery
-        self._spec, self._engine, self._attacks, self._progress = spec, engine, attacks, progress
+        """`attacks` are the plans', fitted if they learn from other images."""
+        self._spec, self._engine, self._attacks, self._progress = spec, engine, attacks, running.progress
         self._targets = {key: target_model(engine, has_gradients, each.adaptive) for key, each in attacks.items()}
         self._galleries = {key: Gallery(spec.seed, key, engine.model.task, spec.classes) for key in attacks}
         self._tally, self._rows = Tally(), list[pa.RecordBatch]()
 
-    def cost(self, key: str) -> int:
-        """The most forward passes that one of the attack's passes spends on an image."""
-        return max(1, self._attacks[key].budget(self._targets[key]))
+    def cost(self, request: Request) -> int:
+        """The most forward passes that a request spends on an image."""
+        if request.key == CLEAN:
+            return 1
+        return len(request.passes) * max(1, self._attacks[request.key].budget(self._targets[request.key]))
 
-    def evaluate(self, batch: Batch, positions: Indices, conditions: Conditions) -> None:
+    def evaluate(self, batch: Batch, clean: Seen, positions: Indices, requests: Sequence[Request]) -> None:
         """`positions` are those of the batch's images among all of the audit's."""
-        labels, groups = None if batch.labels is None else batch.labels.numpy(), self._spec.images.groups
-        pixels, task = batch.pixels.to(self._engine.model.mean.device), self._engine.model.task
-        outputs = self._outputs(pixels) if self._gallery is None else self._gallery[positions]
-        clean = self._seen(pixels, outputs, task.targets(outputs, batch.labels, positions))
-        rows = new_rows(
-            CLEAN,
-            batch.ids,
-            label=labels,
-            prediction=clean.predictions,
-            confidence=clean.confidences,
-            group=[groups[position] or None for position in positions.tolist()] if groups else None,
-            signature=list(map(bytes, signatures_of(batch.pixels))),
-            digest=self._spec.fingerprint.of_images[positions],
-        )
-        self._rows.append(rows)
-        self._tally.counts["gray images"] += _count_gray(batch.pixels)
-        self._progress.advance(len(batch))
-        if len(self._spec.images) <= MOST_PORTRAITS:
-            self._begin_portraits(batch.ids, clean, labels)
-        levels = count_levels(batch.pixels) if conditions else []
-        for key, passes in conditions.items():
+        levels = count_levels(batch.pixels)
+        for key in dict.fromkeys(request.key for request in requests if request.key != CLEAN):
             self._tally.count_before(key, levels)
-            for number in passes:
-                self._attack(key, number, batch, clean, labels)
-                self._progress.advance(len(batch) * self.cost(key))
+        for request in requests:
+            if request.key == CLEAN:
+                self._record_clean(batch, clean, positions)
+            for number in request.passes:
+                self._attack(request, number, batch, clean)
+            self._progress.advance(len(batch) * self.cost(request))
 
-    def hand_over(self) -> tuple[Tally, pa.Table]:
+    def hand_over(self, round_number: int) -> tuple[Tally, pa.Table]:
         tally, rows = self._tally, pa.Table.from_batches(self._rows, SCHEMA)
+        rows = rows.set_column(
+            SCHEMA.names.index("round"), "round", pa.array(np.full(len(rows), round_number, np.int32))
+        )
         tally.counts.update(self._engine.counts)
         tally.examples = {key: gallery.kept for key, gallery in self._galleries.items()}
         self._engine.counts.clear()
         self._tally, self._rows = Tally(), []
         return tally, rows
 
-    @torch.no_grad()
-    def _outputs(self, pixels: Tensor) -> Tensor:
-        return self._engine.screened(to_float(pixels))
+    def portrait(self, image: Batch, clean: Seen, passes: Iterable[tuple[str, int]], is_large: bool) -> Portrait:
+        """One image under each of these passes. It leaves no rows. If `is_large`, so is the picture of the first."""
+        task, titles, steps = self._engine.model.task, self._spec.classes, list[Step]()
+        large = {"side": LARGE_SIDE} if is_large else {}
+        views = []
+        for key, number in passes:
+            attacked, _ = self._shifted(key, number, image.ids, clean, exact=False)
+            view = attacked.view(0, clean, task, titles, **({} if steps else large))
+            levels = self._spec.plans[key].attack.levels()
+            steps.append(
+                Step(
+                    **dict(view),
+                    attack=key,
+                    strength=levels[number].label if levels else None,
+                    delta_e=float(mean_difference(clean.pixels, attacked.pixels)),
+                    changed=not task.keeps(attacked.predictions, clean.predictions)[0],
+                )
+            )
+            views.append(attacked)
+        label = titles[int(image.labels[0])] if image.labels is not None and image.labels.ndim == 1 else None
+        as_it_is = clean.view(0, views[0] if is_large else clean, task, titles, **large)
+        return Portrait(image_id=image.ids[0], label=label, clean=as_it_is, steps=steps)
 
-    def _seen(self, pixels: Tensor, outputs: Tensor, targets: Tensor) -> Seen:
-        task = self._engine.model.task
-        answers, confidences = task.predict(outputs, targets), task.confidence(outputs, targets)
-        return Seen(pixels, answers.cpu().numpy(), confidences.cpu().numpy(), targets)
+    def _record_clean(self, batch: Batch, clean: Seen, positions: Indices) -> None:
+        groups = self._spec.images.groups
+        rows = new_rows(
+            CLEAN,
+            batch.ids,
+            label=None if batch.labels is None else batch.labels.numpy(),
+            prediction=clean.predictions,
+            confidence=clean.confidences,
+            margin=clean.margins,
+            group=[groups[position] or None for position in positions.tolist()] if groups else None,
+            signature=list(map(bytes, signatures_of(batch.pixels))),
+            digest=self._spec.fingerprint.of_images[positions],
+        )
+        self._rows.append(rows)
+        self._tally.counts["gray images"] += _count_gray(batch.pixels)
 
-    def _begin_portraits(self, ids: Sequence[str], clean: Seen, labels: Answers | None) -> None:
-        task, titles = self._engine.model.task, self._spec.classes
-        for row, image_id in enumerate(ids):
-            label = titles[labels[row]] if labels is not None and labels.ndim == 1 else None
-            view = clean.view(row, clean, task, titles)
-            self._tally.portraits[image_id] = Portrait(image_id=image_id, label=label, clean=view, steps=[])
-
-    def _add_steps(self, key: str, strength: str | None, ids: Sequence[str], clean: Seen, attacked: Seen) -> None:
-        task, distances = self._engine.model.task, mean_difference(clean.pixels, attacked.pixels).tolist()
-        kept = task.keeps(attacked.predictions, clean.predictions).tolist()
-        for row, image_id in enumerate(ids):
-            view = attacked.view(row, clean, task, self._spec.classes)
-            step = Step(**dict(view), attack=key, strength=strength, delta_e=distances[row], changed=not kept[row])
-            self._tally.portraits[image_id].steps.append(step)
-
-    def _attack(self, key: str, number: int, batch: Batch, clean: Seen, labels: Answers | None) -> None:
-        plan, attack, task = self._spec.plans[key], self._attacks[key], self._engine.model.task
-        level = plan.levels[number] if plan.levels else None
-        targets = clean.targets.cpu().numpy()
+    def _attack(self, request: Request, number: int, batch: Batch, clean: Seen) -> None:
+        key, task = request.key, self._engine.model.task
+        plan = self._spec.plans[key]
+        targets, trials = clean.targets.cpu().numpy(), plan.trials(self._spec.seed, number, batch.ids)
         right = task.keeps(clean.predictions, targets) & ~task.unanswered(clean.predictions)
-        trials = plan.trials(self._spec.seed, number, batch.ids)
-        # Every strength gets the same draws, so that only the strength differs.
-        draws = Draws.keyed(self._spec.seed, plan.attack.name, 0 if level else trials, batch.ids)
 
         def record(rows: Indices, attacked: Seen, parameters: Tensor | None, queries: Indices | None) -> None:
             ids, original = [batch.ids[row] for row in rows], clean.at(rows)
@@ -138,28 +183,50 @@ class Evaluator:
                 self._galleries[key].offer(ids, trials[rows], distances, original, attacked)
             columns = {
                 "trial": trials[rows],
-                "strength": level and [level.label] * len(rows),
-                "label": None if labels is None or labels.ndim > 1 else labels[rows],
+                "strength": [plan.levels[number].label] * len(rows) if plan.levels else None,
+                "label": None if batch.labels is None or batch.labels.ndim > 1 else batch.labels.numpy()[rows],
                 "prediction": attacked.predictions,
                 "confidence": attacked.confidences,
+                "margin": attacked.margins,
+                "extra": np.full(len(rows), request.are_extra),
                 "queries": queries,
                 "delta_e": distances,
                 "parameters": None if parameters is None else parameters.float().numpy(),
             }
             self._rows.append(new_rows(key, ids, **columns))
-            if self._tally.portraits and (plan.attack.levels() or number == 0):
-                self._add_steps(key, level.label if level and plan.attack.levels() else None, ids, original, attacked)
-            self._tally.count_after(key, number if level else 0, count_levels(attacked.pixels))
+            self._tally.count_after(key, number if plan.levels else 0, count_levels(attacked.pixels))
+            if not torch.equal(attacked.pixels, original.pixels):
+                self._tally.changing.add(key)
 
         # An image counts against a search only if it is right when clean, so the others are recorded as they are.
-        worth_attacking = right if attack.queries_model else np.ones_like(right)
+        worth_attacking = right if plan.attack.queries_model else np.ones_like(right)
         if len(rows := np.flatnonzero(worth_attacking)):
-            pixels, _, _, goals = clean.at(rows)
-            parameters, queries = attack.propose(pixels, goals, self._targets[key], draws[rows], level)
-            shifted = attack.render(pixels, parameters)
-            record(rows, self._seen(shifted, self._outputs(shifted), goals), parameters, queries)
+            ids = [batch.ids[row] for row in rows.tolist()]
+            attacked, proposal = self._shifted(key, number, ids, clean.at(rows), exact=request.is_screening)
+            record(rows, attacked, *proposal)
         if len(rows := np.flatnonzero(~worth_attacking)):
             record(rows, clean.at(rows), None, np.zeros_like(rows))
+
+    def _shifted(self, key: str, number: int, ids: Sequence[str], clean: Seen, exact: bool) -> tuple[Seen, Proposal]:
+        plan, attack = self._spec.plans[key], self._attacks[key]
+        level = plan.levels[number] if plan.levels else None
+        # Every strength gets the same draws, so that only the strength differs.
+        draws = Draws.keyed(
+            self._spec.seed, attack.name, 0 if level else plan.trials(self._spec.seed, number, ids), ids
+        )
+        proposal = attack.propose(clean.pixels, clean.targets, self._targets[key], draws, level)
+        pixels = attack.render(clean.pixels, proposal.parameters)
+        with torch.no_grad():
+            outputs = (self._engine.exact if exact else self._engine.screened)(to_float(pixels))
+        return _seen(self._engine, pixels, outputs, clean.targets), proposal
+
+
+def _seen(engine: Engine, pixels: Tensor, outputs: Tensor, targets: Tensor) -> Seen:
+    task = engine.model.task
+    answers, confidences, margins = (
+        read(outputs, targets).cpu().numpy() for read in (task.predict, task.confidence, task.margin)
+    )
+    return Seen(pixels, answers, confidences, margins, targets)
 
 
 def _count_gray(pixels: Tensor) -> int:

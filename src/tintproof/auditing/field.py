@@ -28,10 +28,10 @@ from tintproof.duplicates import duplicate_sets
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.options import Running, Selection
-from tintproof.report.record import FieldInfo, FieldPictures, PhysicalShift
-from tintproof.report.statistics import Design, rate
+from tintproof.report.schema import FieldInfo, FieldPictures, PhysicalShift
 from tintproof.runtime.devices import full_precision
 from tintproof.runtime.ranks import Ranks
+from tintproof.stats.intervals import Design, rate
 
 FEWEST_PHOTOS = 20
 

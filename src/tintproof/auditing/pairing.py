@@ -1,10 +1,25 @@
-"""Which task a model and its data make together, and which output each of the data's classes is."""
+"""What a model and its data make together: the task, which output each class is, and the images to audit on."""
 
-from tintproof.data.imageset import ImageSet
-from tintproof.data.labels import LabelRules, with_delimited_labels
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tintproof.data.batches import signatures_in, without_unreadable
+from tintproof.data.imageset import ImageSet, Indices
+from tintproof.data.labels import LabelRules, model_labels, with_delimited_labels
+from tintproof.data.source import Source
+from tintproof.data.splits import FOR_EVALUATION, role_of
+from tintproof.duplicates import among, duplicate_sets, with_groups
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.models.loading import load_model
+from tintproof.options import Running, Selection
+from tintproof.report.findings import NOTABLE_SHARE
+from tintproof.report.schema import MOST_PORTRAITS
+from tintproof.runtime.devices import pick_device
+from tintproof.runtime.ranks import Ranks
 from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL
 
 _LABELS_IN_WORDS = {"one class": "one class for each image", "sets": "several labels for an image", "boxes": "boxes"}
@@ -15,6 +30,83 @@ _TASKS = {
     MULTI_LABEL.name: ("a multi-label model", "sets"),
     DETECTION.name: ("a detector", "boxes"),
 }
+
+
+class Sample(NamedTuple):
+    """The images of an audit."""
+
+    images: ImageSet
+    matches: dict[str, int]  # From the data's class names to the model's outputs.
+    outputs: int
+    available: int  # How many it could have had, without a limit.
+    is_training_split: bool
+    is_scored: NDArray[np.bool_]
+    related: Indices | None  # For an embedding: the same number for images that are no match for each other.
+
+
+class Sampler(NamedTuple):
+    selection: Selection
+    rules: LabelRules
+    running: Running
+    ranks: Ranks
+
+    def sample(self, model: Classifier, source: Source, most: int | None, held_out: bool) -> tuple[Classifier, Sample]:
+        """With `held_out`, images that tintproof trained or chose the model on are left out, if enough remain."""
+        for split in self._splits(source) if held_out and model.training_images is not None else ():
+            settled, sample = self._of_split(model, source, split, most, held_out=True)
+            if len(sample.images) > MOST_PORTRAITS:
+                return settled, sample
+        return self._of_split(model, source, self.selection.split, most, held_out=False)
+
+    def _of_split(
+        self, model: Classifier, source: Source, split: str | None, most: int | None, held_out: bool
+    ) -> tuple[Classifier, Sample]:
+        model, everything = paired(model, source.images(split, FOR_EVALUATION))
+        outputs = model.working_copy(pick_device(self.running.device)).count_outputs()
+        # Matched on the whole set, so that a sample neither hides a wrong name nor narrows the classes.
+        matches = class_matches(model, outputs, everything, self.rules)
+        images = everything.sample(self.selection.limit, self.running.seed).sample(most, self.running.seed)
+        beyond_the_limit = len(everything) - len(images)
+        if self.selection.skip_unreadable:
+            images = without_unreadable(images, self.running.workers, self.running.progress, self.ranks)
+        images = self._unseen(model, images) if held_out else images
+        related, is_scored = self._queries(model, images, matches)
+        has_other_splits = any(role_of(name) in FOR_EVALUATION for name in source.splits)
+        is_training_split = has_other_splits and role_of(images.split or "") == "training"
+        available = beyond_the_limit + int(is_scored.sum())
+        return model, Sample(images, matches, outputs, available, is_training_split, is_scored, related)
+
+    def _splits(self, source: Source) -> Iterator[str | None]:
+        """`harden` chooses on the validation split, and leaves the test split unseen."""
+        yield self.selection.split
+        if self.selection.split is None and source.split_for(["validation"]) and (test := source.split_for(["test"])):
+            yield test
+
+    def _unseen(self, model: Classifier, images: ImageSet) -> ImageSet:
+        assert model.training_images is not None
+        signatures = signatures_in(images, model.preprocessing.geometry(), self.running, self.ranks)
+        is_seen = among(signatures, model.training_images)
+        return images if is_seen.mean() <= NOTABLE_SHARE else images.keeping((~is_seen).tolist(), "seen in training")
+
+    def _queries(
+        self, model: Classifier, images: ImageSet, matches: dict[str, int]
+    ) -> tuple[Indices | None, NDArray[np.bool_]]:
+        """An embedding must find another image than a copy of the query. One that has no such match is not scored."""
+        everything = np.ones(len(images), bool)
+        if not model.task.needs_gallery or not len(images):
+            return None, everything
+        copies = duplicate_sets(signatures_in(images, model.preprocessing.geometry(), self.running, self.ranks))
+        if (labels := model_labels(images, matches)) is None:
+            return copies, everything
+        related = with_groups(copies, images.groups) if images.groups else copies
+        distinct = np.unique(np.column_stack([labels, related]), axis=0)
+        has_a_match = np.bincount(distinct[:, 0])[labels] > 1
+        if not has_a_match.any():
+            raise InputError(
+                f"Each class of {images.source} has only one image, once copies and groups count as one, so there "
+                "is no match to find. Give more images of each class, or pass --no-labels."
+            )
+        return related, has_a_match
 
 
 def paired(model: Classifier, images: ImageSet) -> tuple[Classifier, ImageSet]:

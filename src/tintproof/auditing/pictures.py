@@ -1,22 +1,148 @@
-"""Thumbnails for the report."""
+"""What an audit keeps of the pixels, besides its rows: histograms, and thumbnails of a few images."""
 
 import base64
 import io
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
+from pydantic import BaseModel, Field
 from torch import Tensor
 
+from tintproof.report.schema import Example, Histogram, Portrait, View
+from tintproof.report.scoring import Observations
+from tintproof.runtime.randomness import Draws
+from tintproof.stats.figures import Finding
+from tintproof.stats.intervals import Indices
+from tintproof.tasks import Answers, Task
 from tintproof.tasks.base import Outline, title_of
 
-_SIDE, _SIDE_WITH_BOXES = 160, 360
+Levels = list[list[int]]  # For each channel, how many values fall in each range of levels.
+
+_EXAMPLES = 4
+_BITS_DROPPED = 3
+_BINS = 256 >> _BITS_DROPPED
+_HISTOGRAM_SIDE = 16
+_SIDE, LARGE_SIDE = 160, 360
 _MOST_NAMED = 6  # More names than these would hide the picture.
 
 
-def thumbnail_jpeg(pixels: Tensor, outlines: Sequence[Outline] | None = None, titles: Sequence[str] = ()) -> str:
+class Seen(NamedTuple):
+    """A batch's pixels, clean or attacked, and what the model said of them."""
+
+    pixels: Tensor
+    predictions: Answers
+    confidences: NDArray[np.float32]
+    margins: NDArray[np.float32]
+    targets: Tensor
+
+    def at(self, rows: Indices) -> "Seen":
+        if len(rows) == len(self.pixels):
+            return self
+        return Seen(
+            self.pixels[rows], self.predictions[rows], self.confidences[rows], self.margins[rows], self.targets[rows]
+        )
+
+    def view(self, row: int, beside: "Seen", task: Task, titles: Sequence[str], side: int = _SIDE) -> View:
+        """Boxes that are not in the answer of `beside` stand out."""
+        answer = self.predictions[row]
+        return View(
+            prediction=task.in_words(answer, self.targets[row].cpu().numpy(), titles),
+            confidence=float(self.confidences[row]),
+            jpeg_base64=thumbnail_jpeg(self.pixels[row], task.outlines(answer, beside.predictions[row]), titles, side),
+        )
+
+
+class Tally(BaseModel):
+    """Tallies add up to the same in any order. So the examples are those with the lowest random keys."""
+
+    counts: Counter[str] = Field(default_factory=Counter)
+    before: dict[str, Levels] = Field(default_factory=dict)
+    after: dict[str, dict[int, Levels]] = Field(default_factory=dict)
+    examples: dict[str, dict[int, Example]] = Field(default_factory=dict)
+    changing: set[str] = Field(default_factory=set)  # The attacks that changed some pixel.
+
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.changing |= other.changing
+        for key, levels in other.before.items():
+            self.count_before(key, levels)
+            for strength, after in other.after[key].items():
+                self.count_after(key, strength, after)
+        for key, examples in other.examples.items():
+            self.examples[key] = dict(sorted((self.examples.get(key, {}) | examples).items())[:_EXAMPLES])
+
+    def count_before(self, key: str, levels: Levels) -> None:
+        self.before[key] = np.add(self.before.get(key, 0), levels).tolist()
+
+    def count_after(self, key: str, strength: int, levels: Levels) -> None:
+        strengths = self.after.setdefault(key, {})
+        strengths[strength] = np.add(strengths.get(strength, 0), levels).tolist()
+
+    def observations(self, findings: list[Finding], portraits: list[Portrait]) -> Observations:
+        return Observations(
+            findings=findings,
+            gray_images=self.counts["gray images"],
+            examples={key: [each for _, each in sorted(self.examples.get(key, {}).items())] for key in self.before},
+            changing=self.changing,
+            portraits=portraits,
+            histograms_before={key: _as_histogram(levels) for key, levels in self.before.items()},
+            histograms_after={
+                key: {strength: _as_histogram(levels) for strength, levels in strengths.items()}
+                for key, strengths in self.after.items()
+            },
+        )
+
+
+class Gallery:
+    """A seeded sample of the images that one attack broke, each at the mildest shift that broke it."""
+
+    def __init__(self, seed: int, attack: str, task: Task, class_titles: Sequence[str]) -> None:
+        self._seed, self._purpose, self._about = seed, f"gallery/{attack}", (task, class_titles)
+        self.kept: dict[int, Example] = {}
+
+    def offer(
+        self, ids: Sequence[str], trials: Indices, distances: NDArray[np.float32], clean: Seen, attacked: Seen
+    ) -> None:
+        """`distances` is NaN for the images that did not break."""
+        broken = np.flatnonzero(~np.isnan(distances)).tolist()
+        keys = Draws.keyed(self._seed, self._purpose, 0, [ids[row] for row in broken]).keys().tolist()
+        for key, row in sorted(zip(keys, broken, strict=True))[:_EXAMPLES]:
+            distance = float(distances[row])
+            if key in self.kept and self.kept[key].delta_e <= distance:
+                continue
+            if len(self.kept) < _EXAMPLES or key <= max(self.kept):
+                views = {
+                    "original": clean.view(row, attacked, *self._about),
+                    "attacked": attacked.view(row, clean, *self._about),
+                }
+                self.kept[key] = Example(image_id=ids[row], trial=int(trials[row]), delta_e=distance, **views)
+            if len(self.kept) > _EXAMPLES:
+                del self.kept[max(self.kept)]
+
+
+def count_levels(pixels: Tensor) -> Levels:
+    """Over a grid of about 16x16 pixels in each image."""
+    down, across = (max(1, side // _HISTOGRAM_SIDE) for side in pixels.shape[-2:])
+    planes = (pixels[..., ::down, ::across].cpu() >> _BITS_DROPPED).transpose(0, 1).flatten(1)
+    return torch.stack([plane.bincount(minlength=_BINS) for plane in planes]).tolist()
+
+
+def _as_histogram(counts: Levels) -> Histogram:
+    red, green, blue = (np.divide(counts, sum(counts[0]))).round(5).tolist()
+    return Histogram(red=red, green=green, blue=blue)
+
+
+def thumbnail_jpeg(
+    pixels: Tensor, outlines: Sequence[Outline] | None = None, titles: Sequence[str] = (), side: int = _SIDE
+) -> str:
     """uint8 `(3, H, W)` as a JPEG in base64."""
     picture = Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())
-    picture.thumbnail((_SIDE, _SIDE) if outlines is None else (_SIDE_WITH_BOXES, _SIDE_WITH_BOXES))
+    picture.thumbnail((side, side) if outlines is None else (LARGE_SIDE, LARGE_SIDE))
     _draw(picture, outlines or (), titles)
     # No chroma subsampling: color is what the reader came to see.
     picture.save(jpeg := io.BytesIO(), "JPEG", quality=90, subsampling=0)

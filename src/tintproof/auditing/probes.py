@@ -12,8 +12,8 @@ from tintproof.batch import Batch
 from tintproof.color.pixels import to_float
 from tintproof.errors import reason
 from tintproof.models.engines import Engine
-from tintproof.report.record import Finding
 from tintproof.runtime.randomness import Draws
+from tintproof.stats.figures import Finding
 
 PROBE_IMAGES = 16
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,32 +11,33 @@ import numpy as np
 
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
+from tintproof.attacks.catalog import Shifts
 from tintproof.attacks.target import TargetModel
+from tintproof.auditing.pairing import Sample
 from tintproof.batch import Batch
 from tintproof.data.batches import Prepare, stream_batches
 from tintproof.data.imageset import Fingerprint, ImageSet, Indices
 from tintproof.data.labels import model_annotations, model_labels
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
-from tintproof.report.gate import Limits
-from tintproof.report.precision import PrecisionTarget
-from tintproof.report.record import FieldInfo
-from tintproof.report.spec import AttackSpec, Strength
+from tintproof.report.schema import MOST_PORTRAITS, FieldInfo
 from tintproof.runtime.randomness import Draws
-from tintproof.tasks import Answers
+from tintproof.stats.figures import MEAN, AttackSpec, Strength
+from tintproof.stats.limits import Limits
+from tintproof.stats.sequential import CLEARING_LOOK, PrecisionTarget, doubling_looks, looks_for_the_mean
+from tintproof.tasks import CLASSIFICATION, Answers
 
 # Matrices differ far more than images do, so the fixed scheme learns most from many of them on few images.
 _FEWEST_MATRICES = 50
 _MOST_MATRICES = 200
-_FEWEST_IMAGES_PER_MATRIX = 16
+_IMAGES_PER_MATRIX = 16
 
-# The images that an economical attack starts with. The camera's decide the verdict, and may get more.
-_SAMPLE_FOR_A_SWEEP, _SAMPLE_FOR_ONE_PASS, _SAMPLE_FOR_A_SEARCH = 200, 400, 32
-_LAST_LOOK = 12_800
-_FEWER_IF_LARGE = 8
-
-# For each attack that is still running, its passes: a sweep's strengths, or the trials of any other.
-Conditions = Mapping[str, Sequence[int]]
+# The default suite's first look at a strength takes this many pixels, so that large images cost no more than small.
+_PIXELS_AT_A_FIRST_LOOK = 500_000
+# What does not decide the verdict gets these multiples of that look.
+_FIRST_LOOKS_FOR_ONE_PASS, _FIRST_LOOKS_FOR_A_SEARCH = 4, 0.4
+_MOST_IMAGES_FOR_A_SEARCH = 32
+_MOST_ROWS = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,26 @@ class Plan:
     looks: tuple[int, ...]
     passes: int = 1
     trials_per_pass: int = 1
+    named: bool = True
 
     @classmethod
     def of(
-        cls, attack: Attack, looks: tuple[int, ...], trials: int | None, most_matrices: int = 0, is_scarce: bool = False
+        cls,
+        attack: Attack,
+        looks: tuple[int, ...],
+        trials: int | None,
+        most_matrices: int = 0,
+        named: bool = True,
     ) -> "Plan":
-        """`is_scarce` says that passes are dear, as for an economical attack on large images."""
         if levels := attack.levels() or attack.guesses():
-            return cls(attack, looks, len(levels))
+            return cls(attack, looks, len(levels), named=named)
         if attack.randomness == "none":
-            return cls(attack, looks)
+            return cls(attack, looks, named=named)
         if trials is not None or attack.randomness == "per-image":
-            return cls(attack, looks, trials or 1)
-        images_each = _FEWEST_IMAGES_PER_MATRIX // (_FEWER_IF_LARGE if is_scarce else 1)
+            return cls(attack, looks, trials or 1, named=named)
+        images_each = _IMAGES_PER_MATRIX if named else 1
         per_pass = min(max(1, looks[0] // images_each), max(_MOST_MATRICES, most_matrices))
-        return cls(attack, looks, math.ceil(_FEWEST_MATRICES / per_pass), per_pass)
+        return cls(attack, looks, math.ceil(_FEWEST_MATRICES / per_pass), per_pass, named)
 
     @cached_property
     def levels(self) -> list[Level]:
@@ -82,7 +88,7 @@ class Plan:
         dealt = Draws.keyed(seed, "deal", number, ids).integers(self.trials_per_pass)
         return (number * self.trials_per_pass + dealt).numpy()
 
-    def for_scoring(self, model: TargetModel) -> AttackSpec:
+    def for_scoring(self, model: TargetModel | None = None) -> AttackSpec:
         attack = self.attack
         return AttackSpec(
             name=attack.name,
@@ -94,7 +100,9 @@ class Plan:
             looks=self.looks,
             strengths=tuple(Strength(level.label, level.position) for level in attack.levels()),
             neutral=attack.neutral,
-            query_budget=attack.budget(model),
+            query_budget=attack.budget(model) if model else 0,
+            passes=self.passes,
+            named=self.named,
         )
 
 
@@ -105,25 +113,53 @@ def full_sample(attack: Attack, available: int) -> tuple[int]:
     return (min(available, attack.sample_size or available),)
 
 
-def economical_looks(attack: Attack, available: int, has_limit: bool, are_large: bool = False) -> tuple[int, ...]:
-    """Doubling counts for what a verdict or a gate's limit hangs on, and one small sample for the rest."""
+def economical_looks(attack: Attack, available: int, pixels: int) -> tuple[int, ...]:
+    """Where an attack that the default suite added may stop."""
+    if attack.name == MEAN:
+        return looks_for_the_mean(available)
+    first = doubling_looks(min(CLEARING_LOOK, _PIXELS_AT_A_FIRST_LOOK / pixels), available)[0]
     if attack.queries_model:
-        first, last = _SAMPLE_FOR_A_SEARCH, full_sample(attack, available)[0]
-    else:
-        first, last = _SAMPLE_FOR_A_SWEEP if attack.levels() else _SAMPLE_FOR_ONE_PASS, min(available, _LAST_LOOK)
-    first = min(last, first // _FEWER_IF_LARGE) if are_large else first
-    # A look shortly before the last would save little, and cost it precision.
-    looks = (*(count for step in range(16) if (count := first << step) * 1.5 <= last), last)
-    return looks if attack.scope == "camera" or has_limit else looks[:1]
+        last = full_sample(attack, available)[0]
+        few = min(last, _MOST_IMAGES_FOR_A_SEARCH, math.ceil(first * _FIRST_LOOKS_FOR_A_SEARCH))
+        return tuple(sorted({few, *doubling_looks(2 * few, last)}))
+    return doubling_looks(first if attack.levels() else first * _FIRST_LOOKS_FOR_ONE_PASS, available)
+
+
+def plans_for(
+    attacks: Mapping[str, Attack],
+    shifts: Shifts,
+    limits: Limits,
+    target: PrecisionTarget | None,
+    model: Classifier,
+    available: int,
+) -> dict[str, Plan]:
+    """An attack that was named has its full sample. The others get more than a first look only to decide something."""
+    plans = {}
+    for key, attack in attacks.items():
+        if attack.fit_size and model.task is not CLASSIFICATION:
+            raise InputError(
+                f"{key} learns from a classifier's loss, and this is {model.task.name}. Choose other attacks."
+            )
+        named = attack.scope != "field" and shifts.is_named(key)
+        plan = Plan.of(attack, full_sample(attack, available), shifts.trials, target.matrices if target else 0)
+        plans[key] = replace(plan, named=named)
+        is_set_otherwise = (target and not attack.sample_size) or (shifts.trials and attack.scope == "stress")
+        if named or shifts.full_budget or is_set_otherwise or attack.scope == "field" or available <= MOST_PORTRAITS:
+            continue
+        looks = economical_looks(attack, available, math.prod(model.preprocessing.size))
+        decides = attack.scope == "camera" or limits.shares_for(key, plans[key].for_scoring())
+        plans[key] = Plan.of(attack, looks if decides else looks[:1], shifts.trials, named=False)
+    if (rows := sum(plan.looks[-1] * plan.passes for plan in plans.values())) > _MOST_ROWS:
+        raise InputError(f"This audit would make {rows:,} predictions, over {_MOST_ROWS:,}. Lower --trials or --limit.")
+    return plans
 
 
 @dataclass(frozen=True)
 class AuditSpec:
     model: Classifier
     classes: list[str]
-    images: ImageSet
+    sample: Sample
     fingerprint: Fingerprint
-    matches: Mapping[str, int]  # From the data's class names to the model's outputs.
     plans: Mapping[str, Plan]
     limits: Limits
     target: PrecisionTarget | None
@@ -131,9 +167,15 @@ class AuditSpec:
     settings: Mapping[str, Any]  # Other options that a resumed audit must share.
     field: FieldInfo | None = None
 
+    @property
+    def images(self) -> ImageSet:
+        return self.sample.images
+
     @cached_property
     def order(self) -> Indices:
-        return self.images.sample_order(self.seed)
+        """The positions of the images that are scored, in the order in which attacks take them."""
+        order = self.images.sample_order(self.seed)
+        return order[self.sample.is_scored[order]]
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -142,12 +184,12 @@ class AuditSpec:
             "code": self.model.code_fingerprint(),
             "data": self.fingerprint.total,
             "bit_depth": self.images.bit_depth,
-            "labels": sorted(self.matches.items()),
+            "labels": sorted(self.sample.matches.items()),
             "seed": self.seed,
             **self.settings,
             "attacks": [(key, plan.settings) for key, plan in self.plans.items()],
             "samples": {key: plan.looks for key, plan in self.plans.items()},
-            "limits": asdict(self.limits) if any(len(plan.looks) > 1 for plan in self.plans.values()) else None,
+            "limits": asdict(self.limits) if any(not plan.named for plan in self.plans.values()) else None,
         }
 
     def batches(self, positions: Indices, size: int, workers: int | None) -> Iterator[Batch]:
@@ -156,8 +198,8 @@ class AuditSpec:
 
     def _labels_of(self, images: ImageSet) -> Answers | None:
         if images.annotations is None:
-            return model_labels(images, self.matches)
-        return model_annotations(images, self.matches, len(self.classes))
+            return model_labels(images, self.sample.matches)
+        return model_annotations(images, self.sample.matches, len(self.classes))
 
     @cached_property
     def _prepare(self) -> Prepare:

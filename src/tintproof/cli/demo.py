@@ -24,8 +24,8 @@ def demo(
     """Train a small model on bundled photos, watch it break under a lamp, and fix it."""
     from tintproof import demo as subject
     from tintproof.report.commands import shell_line
-    from tintproof.report.page import comparison_page
-    from tintproof.report.run_folder import PAGE, is_comparison_page
+    from tintproof.report.html import comparison_page
+    from tintproof.report.store import PAGE, is_comparison_page
 
     views, model, hardened, before, after = (
         out / name for name in ("views.zip", "model", "hardened", "before", "after")

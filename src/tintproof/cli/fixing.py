@@ -51,7 +51,7 @@ def harden(
 ) -> None:
     """Fix what an audit finds. Exits with 1, and writes no model, if nothing does better without harm."""
     from tintproof.models.manifest import read_manifest
-    from tintproof.report.commands import shell_line
+    from tintproof.report.commands import as_options, shell_line
     from tintproof.report.terminal import comparison_view
 
     try:
@@ -86,8 +86,9 @@ def harden(
     manifest = read_manifest(out)
     reopening = [model, "--weights", out] if manifest and manifest.base == "weights" else [out]
     images = [eval_data or data or "DATA", *reading.layout().arguments, *(["--field", field] if field else [])]
-    say("Audit it, for a verdict and a run to gate on:")
-    say(f"  {shell_line('audit', *reopening, *images, *labels.arguments(), '--out', f'{out}-audit')}")
+    options = as_options({**result.audit_keywords, "out": f"{out}-audit"})
+    say("Audit and gate it:")
+    say(f"  {shell_line('audit', *reopening, *images, *labels.arguments(), *options)}")
 
 
 def train(

@@ -1,7 +1,8 @@
 """The gate, as a command of its own and as the end of an audit."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,18 +16,25 @@ from tintproof.runtime.files import atomic_file, require_replaceable
 def gate(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A folder that audit wrote.")],
     limits: GateOptions,
+    conditions: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Refuse a run that was audited under narrower conditions.")
+    ] = None,
     summary: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The Markdown summary. The default is RUN/gate.md.")
     ] = None,
 ) -> None:
     """Pass or fail a finished run. Exits with 0 if it passes, 1 if it fails, 3 if the evidence does not decide."""
-    from tintproof.report.gate_summary import gate_view, markdown
-    from tintproof.report.run_folder import GATE_SUMMARY, is_gate_summary, run_folder
+    decide(run, limits.keywords() | {"conditions": conditions}, summary)
+
+
+def decide(run: Path, keywords: Mapping[str, Any], summary: Path | None, brief: bool = False) -> None:
+    from tintproof.report.gate import gate_view, markdown
+    from tintproof.report.store import GATE_SUMMARY, is_gate_summary, run_folder
 
     if summary and summary.exists() and summary.stat().st_size:
         require_replaceable(summary, is_gate_summary, overwrite=True)
-    decision = tintproof.gate(run, **limits.keywords())
-    show(gate_view(decision))
+    decision = tintproof.gate(run, **keywords)
+    show(gate_view(decision, brief))
     file = summary or run_folder(run) / GATE_SUMMARY
     try:
         if not summary:

@@ -150,6 +150,7 @@ class _Keywords:
 class AttackOptions(_Keywords):
     attacks: o.Attacks = None
     suite: o.Suite = None
+    conditions: o.Conditions = None
     trials: o.Trials = None
     scale: o.Scale = None
     bias: o.Bias = None

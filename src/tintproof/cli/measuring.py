@@ -8,7 +8,7 @@ from typer import Argument, Option
 import tintproof
 from tintproof.cli import options as o
 from tintproof.cli.console import TerminalProgress, heading, is_leader, say, show
-from tintproof.cli.gating import gate
+from tintproof.cli.gating import decide
 from tintproof.cli.groups import AttackOptions, DataOptions, GateOptions, LabelOptions, ModelOptions, RunningOptions
 from tintproof.errors import typed
 from tintproof.runtime.files import atomic_file, require_apart, require_replaceable
@@ -21,6 +21,7 @@ def audit(
     out: Annotated[Path, Option(metavar="RUN", help="The folder for report.html, report.json and the rows.")],
     overwrite: o.Overwrite = False,
     resume: Annotated[bool, Option("--resume", help="Go on with an interrupted audit.")] = False,
+    table: Annotated[bool, Option("--table", help="Print every attack's figures, as the page has them.")] = False,
     loading: ModelOptions,
     reading: DataOptions,
     labels: LabelOptions,
@@ -45,7 +46,7 @@ def audit(
 ) -> None:
     """Measure how a model's answers change when colors shift."""
     from tintproof.report.gate import allowed_regression
-    from tintproof.report.run_folder import PAGE
+    from tintproof.report.store import PAGE
     from tintproof.report.terminal import report_view
 
     allowed_regression(gating.baseline, gating.max_regression)  # Fails now, and not after the audit.
@@ -68,10 +69,10 @@ def audit(
             progress=progress,
             **reading.keywords() | labels.keywords() | attacking.keywords() | gating.limits() | running.keywords(),
         )
-        progress.finish(report_view(report, report.verdict))
+        progress.finish(report_view(report, report.verdict, table))
     say(f"Report: {out / PAGE}")
     if gating and is_leader():
-        gate(out, gating)
+        decide(out, gating.keywords(), None, brief=True)
 
 
 def compare(
@@ -81,8 +82,8 @@ def compare(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Show the paired differences between two runs."""
-    from tintproof.report.page import comparison_page
-    from tintproof.report.run_folder import COMPARISON_PAGE, PAGE, REPORT, ROWS, is_comparison_page, run_folder
+    from tintproof.report.html import comparison_page
+    from tintproof.report.store import COMPARISON_PAGE, PAGE, REPORT, ROWS, is_comparison_page, run_folder
     from tintproof.report.terminal import comparison_view
 
     comparison = tintproof.compare(before, after)

@@ -56,7 +56,9 @@ Task = Annotated[
 Thresholds = Annotated[
     str | None, option("Model", "Where a multi-label model's labels count. The default is 0.5.", metavar="P,P,P")
 ]
-Config = Annotated[Path | None, option("Model", "A TOML file of preprocessing, classes and outputs.", metavar="FILE")]
+Config = Annotated[
+    Path | None, option("Model", "A TOML file of preprocessing, classes, outputs and conditions.", metavar="FILE")
+]
 
 Data = Annotated[
     str,
@@ -101,6 +103,14 @@ Attacks = Annotated[
         metavar="NAME",
     ),
 ]
+Conditions = Annotated[
+    str | None,
+    Option(
+        metavar="TEXT",
+        help="What your cameras will see: everyday (the default), phone, indoor, outdoor, night or microscope, "
+        "ranges such as kelvin=3000..6500,stops=-1..1, or both.",
+    ),
+]
 Suite = Annotated[
     str | None, option("Attacks", "standard (the default), camera, quick, paper or full.", metavar="NAME")
 ]
@@ -116,8 +126,10 @@ Recipe = Annotated[Path | None, option("Training", "A TOML file of training sett
 Epochs = Annotated[int | None, option("Training", "Passes over the training images.", metavar="N")]
 Augment = Annotated[list[str] | None, option("Training", "An attack to train against. Repeatable.", metavar="NAME")]
 
-_SCOPED = "For all attacks, or as ATTACK=5%, camera=5% or field=5%. Repeatable."
-MaxDrop = Annotated[list[str] | None, option("Gate", f"The largest drop in accuracy. {_SCOPED}", metavar="5%")]
+_SCOPED = "For the camera, the field and named attacks, or as ATTACK=5% or pipeline=5%. Repeatable."
+MaxDrop = Annotated[
+    list[str] | None, option("Gate", f"The largest drop in accuracy, and the verdict's line. {_SCOPED}", metavar="5%")
+]
 MinAccuracy = Annotated[
     list[str] | None, option("Gate", "The lowest accuracy, or the task's own score. Likewise.", metavar="80%")
 ]

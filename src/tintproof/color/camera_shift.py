@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tintproof.color.pixels import affine
-from tintproof.color.spaces import BT601, from_linear, to_linear, ycbcr_matrix
+from tintproof.color.spaces import chroma_matrix, from_linear, to_linear
 
 # Exposure is in stops and hue in radians. Haze is a share of white. The others are logarithms of factors.
 SETTINGS = ("exposure", "warmth", "tint", "gamma", "saturation", "hue", "haze")
@@ -30,7 +30,7 @@ def shifted(images: Tensor, settings: Tensor, black_level: Tensor) -> Tensor:
     """
     gamma, saturation, hue, haze = settings[:, 3:].unbind(1)
     exposed = _lit(images, channel_gains(settings), black_level)
-    colored = affine(exposed.pow(_per_image(gamma.exp())), _chroma_matrix(saturation, hue))
+    colored = affine(exposed.pow(_per_image(gamma.exp())), chroma_matrix(saturation.exp(), hue))
     return (colored + _per_image(haze) * (1 - colored)).clamp(0, 1)
 
 
@@ -38,23 +38,13 @@ def unshifted(images: Tensor, settings: Tensor, black_level: Tensor) -> Tensor:
     """The inverse of `shifted`, wherever that did not clip."""
     gamma, saturation, hue, haze = settings[:, 3:].unbind(1)
     colored = (images - _per_image(haze)) / (1 - _per_image(haze))
-    exposed = affine(colored, _chroma_matrix(-saturation, -hue)).clamp(0, 1).pow(_per_image((-gamma).exp()))
-    return _lit(exposed, 1 / channel_gains(settings), black_level)
+    exposed = affine(colored, chroma_matrix((-saturation).exp(), -hue)).clamp(0, 1)
+    return _lit(exposed.pow(_per_image((-gamma).exp())), 1 / channel_gains(settings), black_level)
 
 
 def _lit(images: Tensor, gains: Tensor, black_level: Tensor) -> Tensor:
     dark = to_linear(black_level.to(images)).view(3, 1, 1)
     return from_linear(dark + (to_linear(images) - dark) * gains[..., None, None])
-
-
-def _chroma_matrix(saturation: Tensor, hue: Tensor) -> Tensor:
-    """Scales and turns the two color differences, and keeps luma."""
-    cosine, sine = saturation.exp() * hue.cos(), saturation.exp() * hue.sin()
-    one, zero = torch.ones_like(hue), torch.zeros_like(hue)
-    turn = torch.stack([one, zero, zero, zero, cosine, -sine, zero, sine, cosine], 1).unflatten(1, (3, 3))
-    to_ycbcr = ycbcr_matrix(BT601).double()
-    matrix: Tensor = torch.linalg.solve(to_ycbcr, turn.cpu().double() @ to_ycbcr).float()
-    return matrix
 
 
 def _per_image(values: Tensor) -> Tensor:

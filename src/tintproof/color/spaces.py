@@ -53,3 +53,13 @@ def ycbcr_matrix(standard: tuple[float, float]) -> Tensor:
     red, blue = standard
     luma, primaries = torch.tensor([red, 1 - red - blue, blue]), torch.eye(3)
     return torch.stack([luma, (primaries[2] - luma) / (2 - 2 * blue), (primaries[0] - luma) / (2 - 2 * red)])
+
+
+def chroma_matrix(saturation: Tensor, radians: Tensor) -> Tensor:
+    """For each image, the matrix that scales and turns the two color differences, and keeps luma."""
+    cosine, sine = saturation * radians.cos(), saturation * radians.sin()
+    one, zero = torch.ones_like(radians), torch.zeros_like(radians)
+    turn = torch.stack([one, zero, zero, zero, cosine, -sine, zero, sine, cosine], 1).unflatten(1, (3, 3))
+    to_ycbcr = ycbcr_matrix(BT601).double()
+    matrix: Tensor = torch.linalg.solve(to_ycbcr, turn.cpu().double() @ to_ycbcr).float()
+    return matrix

@@ -11,8 +11,9 @@ from tintproof.defense.paired_audits import PairedAudits
 from tintproof.errors import NoSafeModel
 from tintproof.models.classifier import Classifier
 from tintproof.report import wording
-from tintproof.report.changes import Change, Comparison
-from tintproof.report.figures import points, span
+from tintproof.report.comparison import Comparison
+from tintproof.report.wording import points, span
+from tintproof.stats.compare import Change
 from tintproof.tasks.embedding import MOVED
 
 # Noise in the logits costs a classifier up to about 0.12 times its relative variance in accuracy, if its margins are
@@ -86,7 +87,7 @@ class Chooser:
             levels = result.sweep.levels if result.sweep else [None]
             for level, (name, change) in zip(levels, comparison.conditions_of(key).items(), strict=True):
                 if name in targeted:
-                    gains[wording.condition(key, result.name, level)] = better * change.change
+                    gains[wording.under_level(key, result.name, level)] = better * change.change
         where = max(gains, key=gains.__getitem__)
         # What a candidate costs on clean images it costs under mild shifts too, which is no further harm.
         harms = _harms_besides_clean(comparison, max(self.allowed_cost, cost))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tintproof.attacks import Attack
+from tintproof.attacks.catalog import Shifts
 from tintproof.auditing.field import survey_field
 from tintproof.auditing.pairing import class_matches, paired
 from tintproof.data.batches import fingerprint_of
@@ -36,17 +37,18 @@ from tintproof.models.loading import Model, load_model
 from tintproof.models.manifest import AUDITS, MODEL_FOLDER
 from tintproof.models.storing import record_files, write_model
 from tintproof.options import read_options
-from tintproof.report.changes import Comparison
-from tintproof.report.comparison import compare
-from tintproof.report.page import comparison_page, in_a_frame
-from tintproof.report.publishing import publish_run
-from tintproof.report.record import FieldInfo
-from tintproof.report.run_folder import COMPARISON_PAGE, REPORT, run_folder
+from tintproof.report.commands import Keywords, limit_keywords
+from tintproof.report.comparison import Comparison, compare
+from tintproof.report.html import comparison_page, in_a_frame
+from tintproof.report.schema import FieldInfo
+from tintproof.report.store import COMPARISON_PAGE, REPORT, publish_run, run_folder
+from tintproof.report.summary import improvement
 from tintproof.report.wording import field_shift
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, public_name, require_apart
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
+from tintproof.stats.limits import Limits
 from tintproof.tasks import CLASSIFICATION
 
 _MOST_TO_TRAIN_ON = 6000
@@ -67,6 +69,7 @@ class Hardened:
     trials: list[Trial] = field(default_factory=list)
     comparison: Comparison | None = None
     page: Path | None = None
+    audit_keywords: Keywords = field(default_factory=dict)  # The conditions and the limit to audit it with.
 
     @property
     def summary(self) -> str:
@@ -197,7 +200,7 @@ class _Job:
         choice, model, _ = chooser.choose(offers, candidates.threat.condition_names)
 
         known = [] if given.training_images is None else [given.training_images]
-        model.training_images = np.vstack([*known, self._divider.signatures(training)])
+        model.training_images = np.vstack([*known, *map(self._divider.signatures, (training, division.choosing))])
         titles = given.class_titles(self._outputs, matches)
         remarks += [*(change.in_words(titles) for change in candidates.left_out), *chooser.remarks()]
         settings["left_out"] = [change.condition for change in candidates.left_out]
@@ -210,13 +213,19 @@ class _Job:
         """The images of the report are used here, once, and can only stop the model from being written."""
         model, audits = result.model, None
         model.name, model.sources, model.arguments = str(self._out), (self._out.resolve(),), ()
-        model.is_hardened = True
+        model.is_hardened, model.improvement = True, None
         if images:
             audits = self._audits_for_the_report(images, targets)
             comparison = audits.compared(model, "Auditing the result")
             require_no_harm(result.choice, comparison, self._options.hardening.allowed_drop)
             result = replace(result, comparison=comparison, page=self._out / AUDITS / COMPARISON_PAGE)
+            model.improvement = improvement(audits.before, comparison)
+        conditions, labeled = str(self._targeting.conditions), not images or images.label_kind is not None
+        result = replace(
+            result, audit_keywords={"conditions": conditions, **limit_keywords(self._targeting.line, labeled)}
+        )
         provenance = {"command": "harden", **self._basic_settings(), **settings, "choice": result.choice}
+        provenance |= {"conditions": conditions, "improvement": model.improvement}
         self._ranks.from_leader(lambda: self._write(result, audits, provenance | {"versions": software_versions()}))
         return result
 
@@ -238,7 +247,7 @@ class _Job:
         attacks = on_samples(attacks, self._budget.images(2 * passes, 60, 400))
         images = images.sample(self._budget.images(10, 150, 1000), self._options.running.seed)
         return PairedAudits(
-            self._original, images, attacks, None, self._options, self._ranks, self._scratch / "choosing"
+            self._original, images, Shifts(attacks), Limits(), self._options, self._ranks, self._scratch / "choosing"
         )
 
     def _audits_for_the_report(self, images: ImageSet, targets: Mapping[str, Attack]) -> PairedAudits:
@@ -246,8 +255,9 @@ class _Job:
         attacks = on_samples(self._targeting.to_check(targets), self._budget.images(20, 200, 1000))
         images = images.sample(options.hardening.eval_limit, options.running.seed)
         attacks |= self._targeting.requested
-        folder = self._scratch / "report"
-        return PairedAudits(self._original, images, attacks, options.shifts.trials, options, self._ranks, folder)
+        shifts = Shifts(attacks, conditions=self._targeting.conditions, trials=options.shifts.trials)
+        limits = Limits.on_harm(self._targeting.line, images.label_kind is not None)
+        return PairedAudits(self._original, images, shifts, limits, options, self._ranks, self._scratch / "report")
 
     def _matches(self, images: ImageSet) -> dict[str, int]:
         _, images = paired(self._given, images)

@@ -10,8 +10,8 @@ from tintproof.data.sources import Data
 from tintproof.defense.recipe import Recipe, RecipeChoice, resolve_recipe
 from tintproof.errors import InputError, require_at_least
 from tintproof.options import Running, Selection
-from tintproof.report.limits import Share, read_share
 from tintproof.runtime.files import PathLike
+from tintproof.stats.limits import Share, read_share
 
 Method = Literal["auto", "shield", "finetune", "both"]
 

@@ -18,26 +18,12 @@ from tintproof.data.imageset import ImageSet
 from tintproof.defense.options import HardenOptions
 from tintproof.models.classifier import Classifier
 from tintproof.options import Selection
-from tintproof.report.changes import Comparison
-from tintproof.report.comparison import compare
-from tintproof.report.gate import Limits
+from tintproof.report.comparison import Comparison, compare
 from tintproof.report.result import Report
 from tintproof.runtime.devices import full_precision
-from tintproof.runtime.progress import Progress
+from tintproof.runtime.progress import Titled
 from tintproof.runtime.ranks import Ranks
-
-
-class _Titled(Progress):
-    """Shows an audit's bar under another title, and keeps its notes to itself."""
-
-    def __init__(self, progress: Progress, title: str) -> None:
-        self._progress, self._title = progress, title
-
-    def start(self, stage: str, total: int, done: int = 0) -> None:
-        self._progress.start(self._title, total, done)
-
-    def advance(self, steps: int = 1) -> None:
-        self._progress.advance(steps)
+from tintproof.stats.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -46,8 +32,8 @@ class PairedAudits:
 
     original: Classifier
     images: ImageSet
-    attacks: Mapping[str, Attack]
-    trials: int | None
+    shifts: Shifts
+    limits: Limits
     options: HardenOptions
     ranks: Ranks
     folder: Path
@@ -70,13 +56,12 @@ class PairedAudits:
             self.options.running,
             batch_size=None,
             overwrite=True,
-            progress=_Titled(self.options.running.progress, title),
+            progress=Titled(self.options.running.progress, title),
         )
-        shifts = Shifts(self.attacks, trials=self.trials)
         options = AuditOptions(
-            shifts, Selection(), self.options.labels.within(self.images), Limits(), Measuring(), running
+            self.shifts, Selection(), self.options.labels.within(self.images), self.limits, Measuring(), running
         )
-        return run_audit(model, self.images, self.folder / name, options)
+        return run_audit(model, self.images, self.folder / name, options, is_inner=True)
 
     @cached_property
     def _pixels(self) -> list[Tensor]:

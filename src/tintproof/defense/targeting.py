@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tintproof.attacks import Attack
-from tintproof.attacks.catalog import AttackChoice, Shifts, rebuilt_attack
+from tintproof.attacks.catalog import AttackChoice, Shifts, camera_attacks, rebuilt_attack
 from tintproof.attacks.field import FieldShift
 from tintproof.auditing.field import Survey
+from tintproof.conditions import EVERYDAY, Conditions, read_conditions
 from tintproof.defense.augment import training_attacks
 from tintproof.defense.options import HardenOptions
 from tintproof.defense.paired_audits import PairedAudits
@@ -16,7 +17,8 @@ from tintproof.errors import InputError, NoSafeModel
 from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier
 from tintproof.report.result import Report
-from tintproof.report.run_folder import load_report
+from tintproof.report.store import load_report
+from tintproof.stats.limits import DEFAULT_LIMIT, UNSCOPED
 from tintproof.tasks import EMBEDDING
 
 
@@ -30,7 +32,18 @@ class Targeting:
     def requested(self) -> dict[str, Attack]:
         """What --attack and --suite ask to have audited."""
         shifts = self.options.shifts
-        return shifts.resolve() if shifts.attacks or shifts.suite else {}
+        return shifts.resolve(self.conditions) if shifts.attacks or shifts.suite else {}
+
+    @property
+    def conditions(self) -> Conditions:
+        earlier = self._earlier_audit and self._earlier_audit.provenance.settings.conditions
+        return read_conditions(self.options.shifts.conditions or earlier or self.model.conditions or EVERYDAY)
+
+    @property
+    def line(self) -> dict[str, float]:
+        """The earlier audit's limit on the camera."""
+        line = self._earlier_audit.provenance.settings.line if self._earlier_audit else {}
+        return {UNSCOPED: line.get("camera", line.get(UNSCOPED, DEFAULT_LIMIT))}
 
     def named(self) -> Threat | None:
         """Asked for by name, a method is the paper's defense for the models that the paper's attack was made for."""
@@ -38,7 +51,11 @@ class Targeting:
         if augment := self.options.training.augment:
             return self._threat_of(augment)
         is_the_papers = hardening.method != "auto" and are_everyday_objects(self.model.classes, all_of_them=True)
-        return self.the_papers() if self.was_begun or (is_the_papers and not hardening.from_run) else None
+        return (
+            self.the_papers()
+            if self.was_begun or (is_the_papers and not hardening.from_run and not self.options.shifts.conditions)
+            else None
+        )
 
     def with_the_field(self, named: Threat | None, survey: Survey) -> Threat:
         if survey.info.shift is None:
@@ -54,10 +71,12 @@ class Targeting:
 
     def found_by(self, audits: PairedAudits) -> Threat:
         """By the user's own audit or, without one, by that of the images that the choice is made on."""
-        report, threat = self._earlier_audit or audits.before, self._earlier_threat
-        if threat is None:
-            named = self.options.shifts.attacks
+        report, named = audits.before, self.options.shifts.attacks
+        if self._earlier_threat is None:
             threat = Threat.found_by(report, self.to_choose_by({}), Shifts(named).resolve() if named else ())
+        else:  # That audit says what to aim at. Its images may be the report's, so they set no weights.
+            targets = self._earlier_threat.audited_attacks
+            threat = Threat.found_by(report, targets, targets)
         if self.options.hardening.method != "auto" and threat:
             return threat
         if serious := [finding for finding in report.findings if finding.serious]:
@@ -70,7 +89,7 @@ class Targeting:
         """The targets and whatever was requested, and always the camera, where no harm may be done."""
         # Both models get the same shift, so the error in its estimate cancels.
         exact = {key: each.taken_as_exact() for key, each in targets.items() if isinstance(each, FieldShift)}
-        return Shifts(suite="camera").resolve() | self.requested | dict(targets) | exact
+        return camera_attacks(self.conditions) | self.requested | dict(targets) | exact
 
     def to_choose_by(self, targets: Mapping[str, Attack]) -> dict[str, Attack]:
         """Searches are too slow to run on every candidate, unless they are the target."""
@@ -98,4 +117,10 @@ class Targeting:
             return None
         own = {attack.name: type(attack) for attack in self.requested.values()}
         attacks = {key: rebuilt_attack(each.name, each.settings, own) for key, each in report.attacks.items()}
-        return Threat.found_by(report, attacks, ())
+        if not (report.field and report.field.shift):
+            attacks.pop(FieldShift.name, None)
+        threat = Threat.found_by(report, attacks, ())
+        if self.options.shifts.conditions is None:
+            return threat
+        others = {key: attack for key, attack in threat.audited_attacks.items() if attack.scope != "camera"}
+        return Threat.named(camera_attacks(self.conditions) | others)

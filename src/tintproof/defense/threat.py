@@ -10,9 +10,11 @@ from torch import Tensor
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
 from tintproof.attacks.catalog import Shifts
+from tintproof.attacks.combined import Corners
 from tintproof.report.result import Report
-from tintproof.report.tolerance import tolerated
 from tintproof.runtime.randomness import Draws
+from tintproof.stats.figures import MEAN
+from tintproof.stats.limits import DEFAULT_LIMIT
 from tintproof.tasks.embedding import MOVED
 
 # A strength that did no harm is still seen now and then, so that it does none afterward either.
@@ -24,8 +26,8 @@ _MOST_WEIGHT = 0.15
 _HARM_OF_MOVING = 2
 # A shift that was measured gets over half of the training.
 _WEIGHT_OF_THE_FIELD = 2.0
-# Real light is rarely one shift at one of a sweep's strengths. So shifts are chained, and applied in part or beyond.
-_CHANCE_OF_EACH_FURTHER_SHIFT = 0.12
+# Real light is rarely one shift at one of a sweep's strengths. So shifts are mixed, and applied in part or beyond.
+_WEIGHT_OF_THE_MIX = 2.0
 _WEAKEST, _STRONGEST = 0.6, 1.1
 
 
@@ -47,7 +49,7 @@ class Condition(NamedTuple):
 
 @dataclass(frozen=True)
 class CameraChain(Attack):
-    """One of the conditions, sometimes with others on top."""
+    """One of the conditions, for each image."""
 
     name, kind, randomness = "camera-chain", "plausible", "per-image"
 
@@ -70,7 +72,7 @@ class CameraChain(Attack):
         images = images.clone()
         for number, family in enumerate(families):
             own = draws.fork(str(number))
-            if (rows := (leading == number) | (own.uniform() < _CHANCE_OF_EACH_FURTHER_SHIFT)).any():
+            if (rows := leading == number).any():
                 images[rows] = _shifted(images[rows], family, own[rows.numpy()])
         return images
 
@@ -94,7 +96,7 @@ class Threat:
         results = report.attacks
         camera = []
         for key, attack in attacks.items():
-            if attack.scope == "field" and report.field and report.field.shift:
+            if attack.scope == "field" or attack.name == MEAN:
                 camera += _conditions(key, attack)
             elif attack.scope == "camera":
                 # An embedding is harmed by moving, long before its nearest neighbor among a few images changes.
@@ -106,7 +108,7 @@ class Threat:
             key: attack
             for key, attack in attacks.items()
             if attack.scope in ("pipeline", "stress")
-            and results[key].harm[0] > tolerated(results[key])
+            and results[key].harm[0] > DEFAULT_LIMIT
             and (key in insisted or not camera)
         }
         return cls(_with_background(camera), others)
@@ -142,6 +144,8 @@ class Threat:
 def _conditions(key: str, attack: Attack) -> list[Condition]:
     if attack.scope == "field":
         return [Condition(key, attack, None, _WEIGHT_OF_THE_FIELD)]
+    if attack.name == MEAN:
+        return [Condition(key, attack, None, _WEIGHT_OF_THE_MIX)]
     return [Condition(key, attack, level) for level in attack.levels()] or [Condition(key, attack, None)]
 
 
@@ -150,7 +154,7 @@ def _with_background(targets: list[Condition]) -> tuple[Condition, ...]:
     others = [
         each
         for key, attack in Shifts(suite="camera").resolve().items()
-        if key not in keys
+        if key not in keys and key not in (MEAN, Corners.name)
         for each in _conditions(key, attack)
     ]
     return (*targets, *(condition._replace(weight=_BACKGROUND_WEIGHT) for condition in others)) if targets else ()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tintproof.color.pictures import upright_rgb
 from tintproof.color.pixels import to_float
+from tintproof.conditions import Conditions
 from tintproof.duplicates import Signatures
 from tintproof.errors import InputError, reason
 from tintproof.models.architectures import timm_config
@@ -63,7 +64,9 @@ class Classifier(nn.Module):
         self.origin = "your settings"  # Where the preprocessing comes from.
         self.arguments: Sequence[str] = ()  # MODEL and its options, if a command line could name it.
         self.is_hardened = shield is not None
-        self.training_images: Signatures | None = None  # Those that tintproof trained it on.
+        self.improvement: str | None = None  # What hardening fixed, in a sentence.
+        self.conditions: Conditions | None = None  # Those that its config file states.
+        self.training_images: Signatures | None = None  # Those that tintproof trained or chose it on.
         self.name = name or type(network).__name__
         self.sources = tuple(sources)
         self.training = network.training

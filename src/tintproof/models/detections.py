@@ -44,7 +44,8 @@ def detections_in(result: Any, inputs: Tensor, shown: Sequence[int], class_count
             boxes = boxes * sides
         boxes = boxes.reshape(-1, 4) / inputs.new_tensor([shown[1], shown[0]] * 2)
         rows = torch.cat([boxes, scores[:, None], labels[:, None]], 1).to(inputs)
-        rows = rows[(rows[:, CLASS] >= 0) & (rows[:, SCORE] != 0)]
+        rows = rows[~(rows[:, CLASS] < 0) & (rows[:, SCORE] != 0)]
+        rows = rows.where(rows.isfinite().all(1, keepdim=True), torch.nan)  # Kept, so that an audit reports them.
         rows = rows[rows[:, SCORE].argsort(descending=True, stable=True)[:MOST_BOXES]]
         found.append(F.pad(rows, (0, 0, 0, MOST_BOXES - len(rows)), value=-1))
     return torch.stack(found)

@@ -70,6 +70,7 @@ def as_stored(network: nn.Module, folder: Path, manifest: Manifest) -> Found:
         manifest.output_name,
         origin="the model folder",
         is_hardened=manifest.provenance.get("command") == "harden",
+        improvement=manifest.provenance.get("improvement"),
         training_images=_training_images(folder / TRAINING_IMAGES),
         task=task_named(manifest.task, manifest.thresholds) if manifest.task else None,
     )

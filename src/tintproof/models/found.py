@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from tintproof.conditions import Conditions
 from tintproof.duplicates import Signatures
 from tintproof.models.classifier import Classifier
 from tintproof.models.outputs import Outputs
@@ -27,6 +28,8 @@ class Found:
     origin: str = "the model"  # Where the preprocessing comes from.
     code: Sequence[Path] = ()  # The user's own source files.
     is_hardened: bool = False
+    improvement: str | None = None
+    conditions: Conditions | None = None
     training_images: Signatures | None = None
     task: Task | None = None
     task_source: str = "its configuration"
@@ -42,6 +45,8 @@ class Found:
             output_name=model.output_name,
             origin=model.origin,
             is_hardened=model.is_hardened,
+            improvement=model.improvement,
+            conditions=model.conditions,
             training_images=model.training_images,
             task=model.task if model.task_source else None,
             task_source=model.task_source or cls.task_source,
@@ -58,6 +63,7 @@ class Found:
             name=name,
         )
         model.origin, model.training_images = self.origin, self.training_images
+        model.improvement, model.conditions = self.improvement, self.conditions
         if self.task:
             model.task, model.task_source = self.task, self.task_source
         model.is_hardened |= self.is_hardened

@@ -11,6 +11,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from tintproof.conditions import Conditions, read_conditions
 from tintproof.errors import InputError, some
 from tintproof.models import torchvision_models
 from tintproof.models.architectures import CIFAR_ARCHITECTURES, timm_config
@@ -57,6 +58,7 @@ class _Told:
     transform_input: bool | None = None
     task: str | None = None
     thresholds: Thresholds | None = None
+    conditions: Conditions | None = None
 
     @classmethod
     def read(cls, weights: PathLike | None, config: PathLike | None, given: dict[str, Any]) -> Self:
@@ -67,6 +69,8 @@ class _Told:
             stored = {key: value for key, value in stored.items() if key not in ("resize", "crop_fraction")}
         told = stored | given
         settings = {key: told.pop(key) for key in _SETTINGS if key in told}
+        if "conditions" in told:
+            settings["conditions"] = read_conditions(told.pop("conditions"), f"In {config}, conditions")
         if settings.get("outputs") not in (None, *get_args(Outputs)):
             raise InputError(f"--outputs is logits or probabilities, not '{settings['outputs']}'.")
         return cls(None if weights is None else folder_around(Path(weights)), told, **settings)
@@ -109,6 +113,7 @@ def load_model(
         task: `"classification"`, `"multi-label"`, `"embedding"` or `"detection"`, where the model does not say.
         thresholds: The probability from which a multi-label model's label counts: one for all, or one for each.
         config: A TOML file that holds any of these keywords, with those of `preprocessing` beside them.
+            It may also state the `conditions` that `audit` and `harden` then take as their default.
 
     Returns:
         The model in evaluation mode. A module passed without `weights` is wrapped as it is, mode and all.
@@ -136,6 +141,7 @@ def load_model(
         outputs=told.outputs or found.outputs,
         output_name=told.output_name or found.output_name,
         origin=_origin(found, told),
+        conditions=told.conditions or found.conditions,
     ).as_classifier(Preprocessing.resolve(name, found.preprocessing, told.preprocessing), name)
     classifier.sources = (*sources, *found.code, *(Path(each).resolve() for each in (told.weights, config) if each))
     if not callable(model):

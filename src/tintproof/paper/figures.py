@@ -17,8 +17,8 @@ from tintproof.data.imageset import ImageSet
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.paper.published import SCHEMES
 from tintproof.paper.study import ADVERSARY
-from tintproof.report.rows import CLEAN
-from tintproof.report.run_folder import ROWS, load_report
+from tintproof.report.store import ROWS, load_report
+from tintproof.stats.rows import CLEAN
 from tintproof.tasks.base import title_of
 
 _COLUMNS = 6

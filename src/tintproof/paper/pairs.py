@@ -7,11 +7,10 @@ from tintproof.errors import typed
 from tintproof.paper.published import PublishedRun, published
 from tintproof.paper.study import DEFENSES, plan_jobs, study
 from tintproof.paper.study_folder import StudyFolder
-from tintproof.report.changes import Comparison
-from tintproof.report.comparison import compare
-from tintproof.report.record import AttackResult
+from tintproof.report.comparison import Comparison, compare
 from tintproof.report.result import Report
-from tintproof.report.run_folder import load_report
+from tintproof.report.schema import AttackResult
+from tintproof.report.store import load_report
 
 FROM_SCRATCH = "(from scratch)"
 TRAINED = {"none": "without a defense", "ccp": "with CCP copies", "adversarial": "with noisy copies"}

@@ -6,8 +6,8 @@ from tintproof.data.imageset import ImageSet
 from tintproof.paper.pairs import FROM_SCRATCH, TRAINED, Pair, Pairs
 from tintproof.paper.published import headline
 from tintproof.paper.study import study
-from tintproof.report.changes import Summary
-from tintproof.report.figures import percent
+from tintproof.report.schema import Summary
+from tintproof.report.wording import percent
 
 _ATTACK = "ccp-variable"
 _NEARLY_ALL = 0.98  # A few unreadable or stray files do not make a subset.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tintproof.paper.figures import Picture
 from tintproof.paper.tables import Cell, Table
-from tintproof.report.changes import Summary
-from tintproof.report.page import render
+from tintproof.report.html import render
+from tintproof.report.schema import Summary
 from tintproof.runtime.files import atomic_file
 
 PAGE, MARKDOWN = "study.html", "study.md"

@@ -14,6 +14,7 @@ from tintproof.data.sources import Data, open_data
 from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
 from tintproof.defense.train import train
 from tintproof.errors import InputError
+from tintproof.models.loading import load_model
 from tintproof.models.timm_models import download_timm
 from tintproof.paper.estimate import estimate_seconds
 from tintproof.paper.figures import pictures
@@ -24,7 +25,7 @@ from tintproof.paper.publication import publish
 from tintproof.paper.study import ADVERSARY, DEFENSES, Job, plan_jobs, study
 from tintproof.paper.study_folder import StudyFolder
 from tintproof.paper.tables import tables
-from tintproof.report.figures import count, duration
+from tintproof.report.wording import count, duration
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.progress import SILENT, Progress
@@ -127,8 +128,10 @@ def _run(job: Job, folder: StudyFolder, training: ImageSet, testing: ImageSet, *
         running["progress"].note(f"Training {job.name}")
         augment = ADVERSARY if job.defense == "adversarial" else ()
         train(job.architecture, training, model, defense=job.defense, augment=augment, recipe=recipe, **running)
+    trained = load_model(model)
+    trained.training_images = None  # The study scores the whole test split, as the paper does, copies and all.
     audit(
-        model,
+        trained,
         testing,
         folder.run(job),
         attacks=budget.attacks,

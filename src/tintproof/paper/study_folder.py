@@ -8,7 +8,7 @@ from pathlib import Path
 from tintproof.errors import InputError, differences
 from tintproof.models.manifest import MANIFEST, read_manifest
 from tintproof.paper.study import Job
-from tintproof.report.run_folder import REPORT
+from tintproof.report.store import REPORT
 from tintproof.runtime.files import atomic_file
 from tintproof.runtime.output_folders import finish_interrupted_write
 from tintproof.runtime.reading import read_json

@@ -7,8 +7,9 @@ from itertools import zip_longest
 from tintproof.paper.pairs import TRAINED, Pair, Pairs, strength
 from tintproof.paper.published import SCHEMES, published, relative_change
 from tintproof.paper.study import ADVERSARY
-from tintproof.report.changes import Change
-from tintproof.report.record import Accuracy, AttackResult
+from tintproof.report.schema import AttackResult
+from tintproof.stats.compare import Change
+from tintproof.stats.figures import Accuracy
 
 NOT_RUN = "not run"
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tintproof.report.record import AttackResult, Histogram, Interval, LevelScores, PhysicalShift, Scores, SweepResult
+from tintproof.report.schema import AttackResult, Histogram, PhysicalShift
+from tintproof.stats.figures import Interval, LevelScores, Scores, SweepResult
 
 _TICK_STEPS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5, 1.0)
 _MOST_STEPS = 4
@@ -51,16 +52,16 @@ class Curve(NamedTuple):
     field: float | None = None  # Where the field photos lie, across, in 0..1.
 
 
-def level_of(scores: Scores) -> tuple[float, Interval]:
+def _level_of(scores: Scores) -> tuple[float, Interval]:
     """What charts plot: the score or, without labels, the flip rate."""
     if scores.score is None or scores.ci95 is None:
         return scores.flip_rate, scores.flip_rate_ci95
     return scores.score, scores.ci95
 
 
-def sweep_curve(key: str, result: AttackResult, sweep: SweepResult, field: PhysicalShift | None) -> Curve:
+def sweep_curve(key: str, sweep: SweepResult, clean_score: float | None, field: PhysicalShift | None) -> Curve:
     """Against the sweep's first setting, where any others are nearest to neutral."""
-    clean = _clean_level(result)
+    clean = clean_score or 0.0
     if not sweep.neutral:
         places = _spread(range(len(sweep.levels)))
         points = [
@@ -84,7 +85,7 @@ def sweep_curve(key: str, result: AttackResult, sweep: SweepResult, field: Physi
 
 def search_curve(key: str, result: AttackResult) -> Curve:
     values: dict[float, tuple[float, Interval | None]] = {
-        scores.queries: level_of(scores) for scores in (result.search.curve if result.search else ())
+        scores.queries: _level_of(scores) for scores in (result.search.curve if result.search else ())
     }
     return Curve(key, "queries for each image", _points(values, math.log), True, _clean_level(result))
 
@@ -110,7 +111,7 @@ def histogram_lines(*histograms: Histogram) -> list[dict[str, str]]:
 def _against(clean: float, level: LevelScores) -> tuple[float, Interval]:
     """Strengths may have stopped on different samples. Their paired drops from one line keep the curve true."""
     if level.drop is None or level.drop_ci95 is None:
-        return level_of(level)
+        return _level_of(level)
     value, low, high = (min(1, max(0, clean - drop)) for drop in (level.drop, *reversed(level.drop_ci95)))
     return value, (low, high)
 
@@ -134,4 +135,4 @@ def _spread(values: Sequence[float]) -> list[float]:
 
 def _clean_level(result: AttackResult) -> float:
     """On the attack's own sample."""
-    return 0.0 if result.score is None else result.score + result.harm[0]
+    return 0.0 if result.score is None else result.score + (result.drop or 0)

@@ -1,12 +1,20 @@
-"""The command that follows an audit, with the user's own arguments, ready to paste."""
+"""The command that follows an audit, with the user's own arguments, conditions and limits, ready to paste."""
 
 import os
 import shlex
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tintproof.conditions import Conditions
 from tintproof.errors import typed
-from tintproof.report.record import AttackResult, Invocation
+from tintproof.report.schema import AttackResult, Figures
+from tintproof.stats.figures import DECISIVE
+from tintproof.stats.limits import UNSCOPED
+
+Keywords = Mapping[str, str | list[str]]
+
+_OPTIONS = {"attacks": "--attack", "from_run": "--from"}
 
 
 def shell_line(*arguments: object) -> str:
@@ -14,39 +22,76 @@ def shell_line(*arguments: object) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
+def as_options(keywords: Keywords) -> list[str]:
+    """Keywords of the Python API, as they are typed on the command line."""
+    words = []
+    for name, values in keywords.items():
+        for value in [values] if isinstance(values, str) else values:
+            words += [_OPTIONS.get(name, f"--{name.replace('_', '-')}"), value]
+    return words
+
+
+def limit_keywords(line: Mapping[str, float], labeled: bool) -> Keywords:
+    limits = [f"{scope}={share * 100:g}%".removeprefix("=") for scope, share in line.items()]
+    return {"max_drop" if labeled else "max_flip_rate": limits[0] if len(limits) == 1 else limits}
+
+
 @dataclass(frozen=True)
 class NextCommands:
     """A model or data that only a Python program holds has no command line, and gets a Python call."""
 
-    invocation: Invocation
+    report: Figures
 
     def harden(self) -> str:
-        run, out = self.invocation.run, f"{self.invocation.run or 'model'}-hardened"
-        if not (inputs := self.invocation.inputs):
-            return f"tintproof.harden(model, data, out={out!r}{f', from_run={run!r}' if run else ''})"
-        return shell_line("harden", *inputs, *(["--from", run] if run else []), "--out", out)
+        run = self.report.provenance.invocation.run
+        source = {"from_run": run} if run else {}
+        return self._on_the_inputs("harden", [], {**source, **self._conditions, "out": f"{run or 'model'}-hardened"})
 
-    def gate(self, labeled: bool, limit: float, scope: str = "camera") -> str:
-        option, share = "max_drop" if labeled else "max_flip_rate", f"{scope}={limit * 100:g}%"
-        if not self.invocation.run:
-            return f"tintproof.gate(report, {option}={share!r})"
-        return shell_line("gate", self.invocation.run, f"--{option.replace('_', '-')}", share)
+    def gate(self) -> str:
+        keywords = {**self._conditions, **self._limits}
+        if run := self.report.provenance.invocation.run:
+            return shell_line("gate", run, *as_options(keywords))
+        return _call("gate", "report", keywords)
 
     def audit_the_camera(self) -> str:
-        if not (inputs := self.invocation.inputs):
-            return "tintproof.audit(model, data, suite='camera')"
-        return shell_line("audit", *inputs, *self.invocation.selection, "--suite", "camera", "--out", self._another_run)
+        return self._audit({"suite": "camera"}, "camera")
 
-    def audit_more(self, results: list[AttackResult], images: int) -> str:
-        attacks = [_with_images(result, images) for result in results]
-        if not (inputs := self.invocation.inputs):
-            return f"tintproof.audit(model, data, attacks={attacks})"
-        named = [word for attack in attacks for word in ("--attack", attack)]
-        return shell_line("audit", *inputs, *self.invocation.selection, *named, "--out", self._another_run)
+    def audit_under(self, conditions: Conditions) -> str:
+        return self._audit({"conditions": str(conditions), **self._limits}, "narrower")
+
+    def audit_more(self, images: int) -> str:
+        """The same attacks, without `--limit`, and with all of the images for those that were named."""
+        named = [result for result in self.report.within("camera").values() if result.named]
+        attacks = {"attacks": [_with_images(result, images) for result in named]} if named else {}
+        return self._audit({**self._conditions, **attacks, **self._limits}, "more")
 
     @property
-    def _another_run(self) -> str:
-        return f"{self.invocation.run or 'run'}-more"
+    def _conditions(self) -> Keywords:
+        conditions = self.report.provenance.settings.conditions
+        return {"conditions": str(conditions)} if conditions else {}
+
+    @property
+    def _limits(self) -> Keywords:
+        """The verdict's own. Without a scope, a gate's limit would also cover any other attack that was named."""
+        report = self.report
+        line = dict(report.line.line(report.labeled))
+        if any(result.named and result.scope not in DECISIVE for result in report.attacks.values()):
+            line = dict.fromkeys((result.scope for result in report.decisive.values()), line.pop(UNSCOPED)) | line
+        return limit_keywords(line, report.labeled)
+
+    def _audit(self, keywords: Keywords, suffix: str) -> str:
+        invocation = self.report.provenance.invocation
+        out = {"out": f"{invocation.run or 'run'}-{suffix}"} if invocation.inputs else {}
+        return self._on_the_inputs("audit", invocation.selection, {**keywords, **out})
+
+    def _on_the_inputs(self, command: str, selection: list[str], keywords: Keywords) -> str:
+        if inputs := self.report.provenance.invocation.inputs:
+            return shell_line(command, *inputs, *selection, *as_options(keywords))
+        return _call(command, "model, data", keywords)
+
+
+def _call(function: str, subjects: str, keywords: Keywords) -> str:
+    return f"tintproof.{function}({subjects}{''.join(f', {name}={value!r}' for name, value in keywords.items())})"
 
 
 def _with_images(result: AttackResult, images: int) -> str:

@@ -1,23 +1,42 @@
-"""Paired differences between two runs, on the images and draws that they share."""
+"""Two runs side by side: joining their images and attacks, and what changed between them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
 from statistics import fmean
 
 import numpy as np
 
 from tintproof.errors import InputError
-from tintproof.report.changes import Change, Comparison
-from tintproof.report.outcomes import Outcomes
-from tintproof.report.publishing import hashed_id
-from tintproof.report.record import AttackResult
+from tintproof.report import wording
+from tintproof.report.html import comparison_page, in_a_frame
 from tintproof.report.result import Report
-from tintproof.report.retests import retests
-from tintproof.report.rows import RowReader
-from tintproof.report.run_folder import load_report, open_rows
-from tintproof.report.statistics import Estimate, Indices, rate
-from tintproof.report.task_scores import Score, Share
+from tintproof.report.schema import AttackResult, Changes, Figures, Retest
+from tintproof.report.store import hashed_id, load_report, open_rows
+from tintproof.report.summary import summary_of_change
 from tintproof.runtime.files import PathLike
+from tintproof.runtime.text import plain
+from tintproof.stats.compare import change_between, changes_by_class, paired, worst_against_worst
+from tintproof.stats.figures import DECISIVE
+from tintproof.stats.intervals import Indices, rate
+from tintproof.stats.outcomes import Outcomes
+from tintproof.stats.rows import Rows
+from tintproof.tasks import DETECTION, TASKS
+
+_MOST_RETESTS = 6
+
+
+class Comparison(Changes):
+    """The result of `compare`."""
+
+    def __repr__(self) -> str:
+        summary = summary_of_change(self)
+        return "\n".join(plain(line).plain for line in (summary.headline, *summary.details))
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return in_a_frame(comparison_page(self))
 
 
 @dataclass(frozen=True)
@@ -25,7 +44,7 @@ class _Run:
     """`shared` gives each image of the run its number among those that both runs have, or -1."""
 
     report: Report
-    rows: RowReader
+    rows: Rows
     shared: Indices
 
     def clean(self) -> Outcomes:
@@ -59,25 +78,25 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
     attacks, levels = {}, {}
     for old_key, new_key in list(pairs.items()):
         old, new = first.conditions(old_key), second.conditions(new_key)
-        common = {label: pair for label in old if label in new and (pair := _paired(old[label], new[label]))}
+        common = {label: pair for label in old if label in new and (pair := paired(old[label], new[label]))}
         changes = {label: change_between(*pair, among=len(common)) for label, pair in common.items()}
         if not changes:
             del pairs[old_key]
         elif first.report.attacks[old_key].sweep:
-            levels[old_key], attacks[old_key] = changes, _worst_against_worst(common, changes)
+            levels[old_key], attacks[old_key] = changes, worst_against_worst(common, changes)
         else:
             attacks[old_key] = changes[""]
     if not attacks:
         raise InputError(f"{runs} attacked no image in common. Audit both with the same --limit.")
 
-    clean = _paired(first.clean(), second.clean())
+    clean = paired(first.clean(), second.clean())
     assert clean is not None
     titles, labeled = first.report.provenance.model.classes, first.report.labeled
     changed = None
     # Without labels, an embedding's answers are images, which two runs number differently.
     if titles and titles == second.report.provenance.model.classes:
         changed = rate(~clean[0].task.keeps(clean[1].clean, clean[0].clean), clean[0].design)
-    per_class = _changes_by_class(*clean, _same_classes(first.report, second.report)) if labeled else {}
+    per_class = changes_by_class(*clean, _same_classes(first.report, second.report)) if labeled else {}
     return Comparison(
         before=first.report.provenance,
         after=second.report.provenance,
@@ -94,34 +113,10 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
             key: _further_changes(first.report.attacks[key], second.report.attacks[pairs[key]]) for key in attacks
         },
         verdicts=(first.report.verdict, second.report.verdict),
-        retests=retests(first.report, second.report, second.rows, pairs),
+        retests=_retests(first.report, second.report, second.rows, pairs),
         unpaired=[key for key in first.report.attacks if key not in pairs]
         + [key for key in second.report.attacks if key not in pairs.values()],
     )
-
-
-def change_between(old: Outcomes, new: Outcomes, among: int = 1) -> Change:
-    """For rows that are paired already. `among` is how many such changes are looked at together."""
-    was, now = _measured(old).estimate(old.design), _measured(new).estimate(old.design)
-    change = _difference(old, new)
-    return Change(
-        images=old.image_count,
-        before=was.value,
-        before_ci95=was.interval,
-        after=now.value,
-        after_ci95=now.interval,
-        change=change.value,
-        ci95=change.interval,
-        joint_ci95=(_difference(old.among(among), new) if among > 1 else change).interval,
-    )
-
-
-def _changes_by_class(old: Outcomes, new: Outcomes, same: Mapping[int, int]) -> dict[int, Change]:
-    theirs = dict(new.by_class())
-    pairs = {label: (part, theirs[same[label]]) for label, part in old.by_class() if same.get(label) in theirs}
-    # A label map may have joined classes in one run alone.
-    pairs = {label: pair for label, pair in pairs.items() if np.array_equal(pair[0].images, pair[1].images)}
-    return {label: change_between(*pair, among=len(pairs)) for label, pair in pairs.items()}
 
 
 def _same_classes(first: Report, second: Report) -> dict[int, int]:
@@ -132,49 +127,6 @@ def _same_classes(first: Report, second: Report) -> dict[int, int]:
 
 def _further_changes(old: AttackResult, new: AttackResult) -> dict[str, float]:
     return {name: fmean(new.at_each_strength(name)) - fmean(old.at_each_strength(name)) for name in old.further}
-
-
-def _measured(outcomes: Outcomes) -> Score:
-    return Share(outcomes.flipped) if outcomes.labels is None else outcomes.score
-
-
-def _difference(old: Outcomes, new: Outcomes) -> Estimate:
-    return _measured(new).minus(_measured(old), old.design)
-
-
-def _paired(old: Outcomes, new: Outcomes) -> tuple[Outcomes, Outcomes] | None:
-    """The rows for the same image and trial. Where either run may have stopped early, the intervals allow for it."""
-    old_keys, new_keys = ((each.trials << 32) + each.images for each in (old, new))
-    _, in_old, in_new = np.intersect1d(old_keys, new_keys, assume_unique=True, return_indices=True)
-    tail = min(old.tail, new.tail)
-    if not len(in_old):
-        return None
-    # The same units, so that a bootstrap draws the same samples of both.
-    return replace(old.take(in_old), tail=tail), replace(new.take(in_new), tail=tail, units=old.units[in_old])
-
-
-def _worst_against_worst(levels: dict[str, tuple[Outcomes, Outcomes]], changes: dict[str, Change]) -> Change:
-    """Each model at its own worst strength, as an audit and the gate show it.
-
-    The new worst is no better than the new model anywhere, and the old worst no better than the old anywhere.
-    That bounds their difference by paired ones, whichever strengths are truly the worst.
-    """
-    worse = 1 if next(iter(levels.values()))[0].labels is None else -1
-    old_worst = max(changes, key=lambda label: worse * changes[label].before)
-    new_worst = max(changes, key=lambda label: worse * changes[label].after)
-    was, now = changes[old_worst], changes[new_worst]
-
-    def bounds(pairs: list[tuple[str, str]]) -> list[float]:
-        joined = filter(None, (_paired(levels[old][0], levels[new][1]) for old, new in pairs))
-        return [bound for old, new in joined for bound in _difference(old.among(len(levels)), new).interval]
-
-    from_old_worst = bounds([(old_worst, label) for label in levels])
-    to_new_worst = bounds([(label, new_worst) for label in levels])
-    change = now.after - was.before
-    lows, highs = (to_new_worst, from_old_worst) if worse > 0 else (from_old_worst, to_new_worst)
-    interval = min(change, *lows), max(change, *highs)
-    before = {"before": was.before, "before_ci95": was.before_ci95, "images": min(was.images, now.images)}
-    return now.model_copy(update=before | {"change": change, "ci95": interval, "joint_ci95": interval})
 
 
 def _joined_runs(before: PathLike, after: PathLike) -> tuple[_Run, _Run]:
@@ -224,7 +176,8 @@ def _paired_attacks(first: Report, second: Report, runs: str) -> Iterator[tuple[
         old, new = named(first, name), named(second, name)
         closest = {key: max(new, key=lambda other, key=key: _likeness(old[key], new[other])) for key in old}  # type: ignore[misc]
         pairs = [(key, other) for key, other in closest.items() if _likeness(old[key], new[other])]
-        if not pairs and name != "field":
+        # What the conditions or the field made of an attack may well differ. What a user typed should not.
+        if not pairs and name != "field" and all(each.named for each in (*old.values(), *new.values())):
             one, other = (next(iter(results.values())).settings for results in (old, new))
             raise InputError(f"{runs} ran {name} with different settings ({one} and {other}). Use the same.")
         yield from pairs
@@ -239,3 +192,32 @@ def _likeness(one: AttackResult, other: AttackResult) -> float:
         return float(not differing)
     mine, theirs = ({level.label for level in sweep.levels} for sweep in (one.sweep, other.sweep))
     return len(mine & theirs) / len(mine | theirs) if differing <= one.sweep.worst_level.position.keys() else 0.0
+
+
+def _retests(first: Figures, second: Figures, rows: Rows, pairs: Mapping[str, str]) -> list[Retest]:
+    """From the first run's own random samples, whatever became of them. `rows` are the second run's."""
+    if first.task == DETECTION.name:  # Its thumbnails have the first model's boxes on them.
+        return []
+    # A search tries other colors on each model.
+    keys = [key for key in pairs if not first.attacks[key].search]
+    keys.sort(key=lambda key: (first.attacks[key].scope not in DECISIVE, -first.attacks[key].harm[0]))
+    in_turns = zip_longest(*(_retests_of(first, second, rows, key, pairs[key]) for key in keys[: _MOST_RETESTS // 2]))
+    return list(islice(filter(None, chain.from_iterable(in_turns)), _MOST_RETESTS))
+
+
+def _retests_of(first: Figures, second: Figures, rows: Rows, key: str, other_key: str) -> Iterator[Retest]:
+    result, other, task = first.attacks[key], second.attacks[other_key], TASKS[first.task]
+    outcomes = rows.outcomes(other_key, with_extras=True)
+    numbers = {level.label: number for number, level in enumerate(other.sweep.levels)} if other.sweep else {}
+    for example in result.examples:
+        level = result.sweep.levels[example.trial] if result.sweep else None
+        trial = numbers.get(level.label, -1) if level else example.trial
+        image = rows.image_ids.index(example.image_id) if example.image_id in rows.image_ids else -1
+        found = outcomes.take(np.flatnonzero((outcomes.images == image) & (outcomes.trials == trial)))
+        if not len(found.images) or found.confidences is None:
+            continue
+        target = found.classes[0] if task.answer_shape else found.classes[:1]
+        answer = task.in_words(found.attacked[0], target, second.provenance.model.classes)
+        after = example.attacked.model_copy(update={"prediction": answer, "confidence": float(found.confidences[0])})
+        condition = wording.under_level(key, result.name, level)
+        yield Retest(condition=condition, example=example, after=after, is_fixed=bool(found.right[0]))

@@ -1,129 +1,29 @@
-"""Passing or failing a run, from its intervals and never from a bare estimate."""
+"""The gate: holding a finished run to limits, and the decision in words for a terminal or a CI page."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from tintproof.conditions import ConditionsChoice, read_conditions
 from tintproof.errors import InputError
-from tintproof.report.changes import Change
 from tintproof.report.comparison import compare
-from tintproof.report.limits import Limit, LimitChoice, Share, read_share
-from tintproof.report.record import INTERVALS, Accuracy, Finding, Interval, Measured, Scores
 from tintproof.report.result import Report
-from tintproof.report.run_folder import load_report, require_own_rows
-from tintproof.report.statistics import images_needed
-from tintproof.report.tolerance import class_limit, tone_of_class
-from tintproof.runtime.files import PathLike
-
-Outcome = Literal["passed", "undecided", "failed"]
+from tintproof.report.store import load_report, require_own_rows
+from tintproof.report.terminal import finding_lines
+from tintproof.report.verdict import judged, uncleared_in_words
+from tintproof.report.wording import count, points, span
+from tintproof.runtime.files import PathLike, public_name
+from tintproof.runtime.text import plain
+from tintproof.stats.compare import Change
+from tintproof.stats.limits import Check, Decision, LimitChoice, Limits, Share, read_share
 
 DEFAULT_REGRESSION = 0.02
-_SEVERITY: tuple[Outcome, ...] = ("passed", "undecided", "failed")
 
-
-@dataclass(frozen=True)
-class Check:
-    subject: str
-    measure: str
-    images: int
-    value: float
-    ci95: Interval
-    limit: float
-    ceiling: bool  # Whether the value must stay below the limit, rather than above it.
-
-    @property
-    def outcome(self) -> Outcome:
-        low, high = self.ci95
-        if self.ceiling:
-            return "passed" if high <= self.limit else "failed" if low > self.limit else "undecided"
-        return "passed" if low >= self.limit else "failed" if high < self.limit else "undecided"
-
-    @property
-    def images_needed(self) -> int | None:
-        return images_needed(self.images, self.value, self.ci95, self.limit)
-
-    @property
-    def badness(self) -> tuple[int, float]:
-        return _SEVERITY.index(self.outcome), self.value if self.ceiling else -self.value
-
-
-@dataclass(frozen=True)
-class Decision:
-    """True if every check passed. A serious finding fails the gate, and missing evidence keeps it from passing."""
-
-    model: str
-    checks: list[Check]
-    findings: list[Finding]
-    images: int  # In the data, of which a check may have used fewer.
-
-    @property
-    def outcome(self) -> Outcome:
-        if any(finding.serious for finding in self.findings):
-            return "failed"
-        outcomes = [check.outcome for check in self.checks]
-        if any(finding.prevents_passing for finding in self.findings):
-            outcomes.append("undecided")
-        return max(outcomes, key=_SEVERITY.index)
-
-    def __bool__(self) -> bool:
-        return self.outcome == "passed"
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a run is held to. Given to an audit, they make it go on until they can be decided.
-
-    Each is one share for all attacks, such as `0.05` or `"5%"`, or a mapping to shares from an attack's key or name,
-    or from `field`, `camera`, `pipeline`, `plausible` (both), `extreme` or `search`.
-    """
-
-    max_drop: LimitChoice = None
-    min_accuracy: LimitChoice = None
-    max_flip_rate: LimitChoice = None
-
-    def __post_init__(self) -> None:
-        self.by_measure()
-
-    def __bool__(self) -> bool:
-        return any(limit.shares for limit in self.by_measure().values())
-
-    def by_measure(self) -> dict[str, Limit]:
-        return {
-            "drop": Limit.read("--max-drop", self.max_drop, ceiling=True),
-            "score": Limit.read("--min-accuracy", self.min_accuracy, ceiling=False),
-            "flip_rate": Limit.read("--max-flip-rate", self.max_flip_rate, ceiling=True),
-        }
-
-    def apply_to(self, *names: str) -> bool:
-        return any(limit.for_attack(*names) is not None for limit in self.by_measure().values())
-
-    def require_applicable(self, attacks: Iterable[tuple[str, ...]], labeled: bool) -> None:
-        """`attacks` are all that each can be called. An audit asks before it starts."""
-        names = [name for attack in attacks for name in attack]
-        for measure, limit in self.by_measure().items():
-            limit.require_known([*names, "clean"] if measure == "score" else names)
-            if limit.shares and not labeled and measure != "flip_rate":
-                raise InputError(f"{limit.option} needs labeled images. Use --max-flip-rate instead.")
-
-    def on_part(self, key: str, result: Measured, part: Scores) -> Iterator[Check]:
-        """The checks on one of an attack's strengths, or on its summary."""
-        for measure, limit in self.by_measure().items():
-            if (share := limit.for_attack(key, result.name, result.scope, result.kind)) is not None:
-                value, interval = getattr(part, measure), getattr(part, INTERVALS[measure])
-                yield Check(key, _title(measure, part), part.images, value, interval, share, ceiling=measure != "score")
-
-    def on_attack(self, key: str, result: Measured) -> Iterator[Check]:
-        """A sweep fails if its worst strength surely does, and passes if every strength surely does."""
-        subject = f"{key} at {result.sweep.worst_level.label}" if result.sweep else key
-        by_part = [list(self.on_part(key, result, part)) for part in result.parts]
-        for check, *parts in zip(self.on_part(key, result, result), *by_part, strict=True):
-            (low, high), bounds = check.ci95, [bound for part in parts for bound in part.ci95]
-            interval = (low, max(high, *bounds)) if check.ceiling else (min(low, *bounds), high)
-            fewest = min((part.images for part in parts if part.outcome != "passed"), default=check.images)
-            check = replace(check, subject=subject, ci95=interval)
-            yield replace(check, images=fewest) if check.outcome == "undecided" else check
-            if check.outcome != "failed":
-                yield from _on_weakest_class(key, result, check)
+_HEADERS = ("Attack", "Measure", "Value", "95% interval", "Limit", "Images", "Result")
 
 
 def gate(
@@ -134,10 +34,12 @@ def gate(
     max_flip_rate: LimitChoice = None,
     baseline: PathLike | None = None,
     max_regression: Share | None = None,
+    conditions: ConditionsChoice | None = None,
 ) -> Decision:
     """Hold a finished run to `Limits`. The result is true only if every interval is wholly within its limit.
 
-    With `baseline`, nothing may be worse than in that run by more than `max_regression`.
+    With `baseline`, nothing may be worse than in that run by more than `max_regression`. With `conditions`, a
+    run that was audited under narrower ones is refused.
     """
     limits, regression = Limits(max_drop, min_accuracy, max_flip_rate), allowed_regression(baseline, max_regression)
     if not limits and baseline is None:
@@ -145,15 +47,12 @@ def gate(
     report = run if isinstance(run, Report) else load_report(run)
     if not isinstance(run, Report):
         require_own_rows(run, report)
-    names = ((key, each.name, each.scope, each.kind) for key, each in report.attacks.items())
-    limits.require_applicable(names, report.labeled)
-
-    checks = list(_on_clean(report, limits))
-    checks += [check for key, result in report.attacks.items() for check in limits.on_attack(key, result)]
-    if baseline is not None:
-        checks += _against_baseline(run, baseline, regression)
-    available = report.provenance.data.available or report.images
-    return Decision(report.provenance.model.name, checks, [*report.findings, *_missing_shifts(report)], available)
+    limits.require_applicable(report.attacks, report.labeled)
+    if conditions is not None:
+        _require_covered(report, conditions)
+    decision = judged(report, limits, report.attacks)
+    against_baseline = [] if baseline is None else _against_baseline(run, baseline, regression)
+    return replace(decision, checks=[*decision.checks, *against_baseline])
 
 
 def allowed_regression(baseline: PathLike | None, given: Share | None) -> float:
@@ -164,27 +63,11 @@ def allowed_regression(baseline: PathLike | None, given: Share | None) -> float:
     return DEFAULT_REGRESSION if given is None else read_share("--max-regression", given, ceiling=True)
 
 
-def _title(measure: str, scores: Accuracy) -> str:
-    return "accuracy" if measure == "score" and scores.accuracy is not None else measure
-
-
-def _on_clean(report: Report, limits: Limits) -> Iterator[Check]:
-    clean, least = report.clean, limits.by_measure()["score"].shares.get("clean")
-    if least is not None and clean.score is not None and clean.ci95:
-        yield Check("clean", _title("score", clean), clean.images, clean.score, clean.ci95, least, ceiling=False)
-
-
-def _on_weakest_class(key: str, result: Measured, overall: Check) -> Iterator[Check]:
-    weak = result.weakest_class
-    if weak and overall.ceiling and tone_of_class(weak, overall.limit) != "good":
-        subject = f"{key}{f' at {weak.strength}' if weak.strength else ''}, class {weak.name}"
-        yield Check(subject, overall.measure, weak.images, *weak.harm, class_limit(overall.limit), ceiling=True)
-
-
-def _missing_shifts(report: Report) -> Iterator[Finding]:
-    if all(result.scope == "control" for result in report.attacks.values()):
-        message, remedy = "This run has no color shift in it.", "Audit with --suite camera."
-        yield Finding(code="no-color-shift", serious=False, message=message, remedy=remedy)
+def _require_covered(report: Report, given: ConditionsChoice) -> None:
+    wanted, tested = read_conditions(given), report.provenance.settings.conditions
+    if tested is None or not tested.covers(wanted):
+        was = f"under --conditions {tested}, which do not cover these" if tested else "with attacks of its own"
+        raise InputError(f"This run was audited {was}. Audit again with --conditions {wanted}.")
 
 
 def _against_baseline(run: PathLike | Report, baseline: PathLike, allowed: float) -> Iterator[Check]:
@@ -207,3 +90,70 @@ def _against_baseline(run: PathLike | Report, baseline: PathLike, allowed: float
     for key in comparison.attacks:
         checks = [check(subject, change) for subject, change in comparison.conditions_of(key).items()]
         yield max(checks, key=lambda each: each.badness)
+
+
+def headline(decision: Decision) -> str:
+    if decision.outcome == "passed":
+        return "The gate passed."
+    if decision.outcome == "failed":
+        failed = sum(check.outcome == "failed" for check in decision.checks)
+        why = f"{failed} of {count(len(decision.checks), 'check')}" if failed else "because the run is not valid"
+        return f"The gate failed {why}."
+    if gaps := [finding for finding in decision.findings if finding.prevents_passing]:
+        return f"The gate cannot pass without evidence. {gaps[0].remedy}"
+    undecided = [check for check in decision.checks if check.outcome == "undecided"]
+    if any(check.subject.startswith("field") for check in undecided):
+        remedies = [finding.remedy for finding in decision.findings if finding.code == "field-content"]
+        remedy = remedies[0] if remedies else "More field photos, and more labeled images, narrow its interval."
+        return f"The gate cannot decide on the field. {remedy}"
+    if any(check.weak_class.unseen if check.weak_class else check.images < decision.images for check in undecided):
+        return (
+            "The gate cannot decide, and the run used only part of the data. Give audit these same limits and it goes "
+            "on as far as that can help. An attack named with --attack takes more as in 'exposure:images=5000'."
+        )
+    needs = [check.images_needed for check in undecided]
+    if None in needs:
+        return "The gate cannot decide: a result sits on its limit, so more images may not help."
+    needed = max(filter(None, needs))
+    return f"The gate cannot decide. About {needed:,} images would, and the data has {decision.images:,}."
+
+
+def _cells(check: Check) -> tuple[str, ...]:
+    limit = f"{'<=' if check.ceiling else '>='} {points(check.limit)}"
+    measure = check.measure.replace("_", " ")
+    return check.subject, measure, points(check.value), span(check.ci95), limit, f"{check.images:,}", check.outcome
+
+
+def gate_view(decision: Decision, brief: bool = False) -> RenderableType:
+    """`brief` is for after a report, which has said the rest. It shows only the worst check that did not pass."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for header in _HEADERS:
+        table.add_column(header, overflow="fold")
+    styles = {"passed": "green", "undecided": "yellow", "failed": "red"}
+    worst = [
+        check for check in sorted(decision.checks, key=lambda each: each.badness)[-1:] if check.outcome != "passed"
+    ]
+    for check in worst if brief else decision.checks:
+        *figures, outcome = _cells(check)
+        table.add_row(*map(plain, figures), plain(outcome, styles[outcome]))
+    lead = plain(headline(decision), f"bold {styles[decision.outcome]}")
+    if brief:
+        return Group(table, lead) if worst else lead
+    return Group("", table, "", *finding_lines(decision.findings), *map(plain, uncleared_in_words(decision)), lead)
+
+
+def markdown(decision: Decision) -> str:
+    table = [_HEADERS, ["---"] * len(_HEADERS), *(map(_escaped, _cells(check)) for check in decision.checks)]
+    findings = [f"- **{_escaped(finding.message)}** {_escaped(finding.remedy)}" for finding in decision.findings]
+    blocks = [
+        f"### tintproof: {_escaped(public_name(decision.model))}",
+        f"**{headline(decision)}** Figures are in percent or points.",
+        "\n".join(findings),
+        *map(_escaped, uncleared_in_words(decision)),
+        "\n".join(f"| {' | '.join(row)} |" for row in table),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~@#])", r"\\\1", " ".join(text.split()))

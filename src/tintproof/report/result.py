@@ -8,13 +8,14 @@ import pyarrow.compute as pc
 from pydantic import PrivateAttr
 
 from tintproof.errors import InputError, some
-from tintproof.report.page import in_a_frame, report_page
-from tintproof.report.record import INTERVALS, Accuracy, AttackResult, CleanResult, Figures, Verdict
-from tintproof.report.rows import read_rows
+from tintproof.report.html import in_a_frame, report_page
+from tintproof.report.schema import AttackResult, CleanResult, Figures, Verdict
 from tintproof.report.terminal import brief_text
-from tintproof.report.verdict import verdict_of
+from tintproof.report.verdict import verdict_of, worst_condition
+from tintproof.stats.figures import INTERVALS, Accuracy
+from tintproof.stats.rows import read_rows
 
-_BROKEN_COLUMNS = ["attack", "strength", "trial", "image_id", "delta_e", "parameters"]
+_BROKEN_COLUMNS = ["attack", "trial", "image_id", "delta_e", "parameters"]
 
 
 class Report(Figures):
@@ -42,6 +43,11 @@ class Report(Figures):
     def metrics(self) -> dict[str, float]:
         """Flat, and under names that MLflow and Weights & Biases accept. A sweep is at its worst strength."""
         metrics = {f"verdict/{outcome}": float(self.verdict.outcome == outcome) for outcome in ("holds", "breaks")}
+        if self.mean:
+            mean = {"mean_score": self.mean.score, "mean_drop": self.mean.drop, "mean_flip_rate": self.mean.flip_rate}
+            metrics |= {f"conditions/{name}": value for name, value in mean.items() if value is not None}
+        if worst := worst_condition(self.within("camera")):
+            metrics[f"conditions/worst_{'drop' if self.labeled else 'flip_rate'}"] = worst.harm[0]
         results: dict[str, CleanResult | AttackResult] = {"clean": self.clean, **self.attacks}
         for key, result in results.items():
             figures = _columns(result) | {name: each.value for name, each in result.further.items()}
@@ -65,7 +71,8 @@ class Report(Figures):
             raise InputError("This report has no rows. Open its run folder with load_report.")
         rows = _broken_in(self._rows) if isinstance(self._rows, Path) else self._rows
         rows = rows.filter(pc.field("attack") == attack).sort_by([("delta_e", "descending"), ("trial", "descending")])
-        return list({row["image_id"]: row for row in rows.to_pylist() if strength in (None, row["strength"])}.values())
+        rows = rows.filter(pc.field("trial") == labels.index(strength)) if strength else rows
+        return list({row["image_id"]: row for row in rows.to_pylist()}.values())
 
     def with_rows(self, path: Path, keep: bool = False) -> "Report":
         """With `keep`, what `broken` needs is read now, for a file that will not last."""

@@ -1,65 +1,106 @@
-"""From an audit's rows to its report. It is a pure function, and every view of a run reads what it returns."""
+"""From an audit's rows to its figures. It is a pure function, and every view of a run reads what it returns."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
-from tintproof.report.findings import findings_in
-from tintproof.report.measures import accuracy, conditions, further_figures, measure, scores
-from tintproof.report.outcomes import Outcomes
-from tintproof.report.record import (
-    INTERVALS,
+from tintproof.report.findings import Expectations, findings_in
+from tintproof.report.schema import (
     AttackResult,
-    Break,
     ClassAccuracy,
-    ClassScores,
     CleanResult,
     Confusion,
     Destination,
+    Example,
+    FieldInfo,
     Figures,
+    Histogram,
+    Portrait,
     Provenance,
     QueryScores,
     SearchResult,
     Spread,
+)
+from tintproof.stats.figures import (
+    INTERVALS,
+    AttackSpec,
+    Break,
+    ClassScores,
+    ConditionScores,
+    Figure,
+    Finding,
     SweepResult,
 )
-from tintproof.report.result import Report
-from tintproof.report.rows import RowReader
-from tintproof.report.spec import Observations, ScoringSpec
-from tintproof.report.statistics import rate
+from tintproof.stats.intervals import rate
+from tintproof.stats.outcomes import Outcomes
+from tintproof.stats.rows import Rows
+from tintproof.stats.scores import Scorer, accuracy, further_figures, scores, split_into_conditions
 from tintproof.tasks.base import title_of
+
+Part = TypeVar("Part", bound=ConditionScores)
 
 _MOST_DESTINATIONS = 5
 _NO_CHANGE = 1e-5
 
 
-def score(spec: ScoringSpec, rows: RowReader, observed: Observations, provenance: Provenance) -> Report:
-    clean = _clean_result(rows.outcomes(), spec.classes)
-    attacks = {key: _attack_result(key, spec, rows, observed) for key in spec.attacks}
-    if spec.field and spec.field.other_differences:
+@dataclass(frozen=True)
+class Observations:
+    """What a run saw of the pixels and of the model, which rows do not hold."""
+
+    findings: list[Finding]
+    gray_images: int
+    changing: Collection[str]  # The attacks that changed some pixel.
+    examples: Mapping[str, list[Example]]
+    portraits: list[Portrait]
+    histograms_before: Mapping[str, Histogram]
+    histograms_after: Mapping[str, Mapping[int, Histogram]]  # For each strength.
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What an audit set out to measure. With its rows, that is all that its figures need."""
+
+    attacks: Mapping[str, AttackSpec]
+    expectations: Expectations
+    field: FieldInfo | None = None
+
+
+def score(
+    scoring: Scoring, rows: Rows, observed: Observations, provenance: Provenance, scorer: Scorer | None = None
+) -> Figures:
+    """A `scorer` that has seen these rows already only saves time."""
+    titles, outcomes = provenance.model.classes, rows.outcomes()
+    scorer, clean = scorer or Scorer(outcomes, titles), _clean_result(outcomes, titles)
+    attacks, unanswered = {}, int(rows.task.unanswered(outcomes.attacked).sum())
+    for key, spec in scoring.attacks.items():
+        attacked = rows.outcomes(key, spec.randomness == "shared", with_extras=True)
+        attacks[key] = _attack_result(key, spec, attacked, scorer, rows, observed, titles)
+        unanswered += int(rows.task.unanswered(attacked.attacked).sum())
+    if scoring.field and scoring.field.other_differences:
         attacks["field"] = _unknown(attacks["field"])
-    findings = [*observed.findings, *findings_in(spec, rows, clean, attacks, observed.gray_images)]
-    return Report.of(
-        Figures(
-            task=spec.task.name,
-            images=clean.images,
-            findings=findings,
-            clean=clean,
-            attacks=attacks,
-            field=spec.field,
-            portraits=observed.portraits if len(observed.portraits) == clean.images else [],
-            provenance=provenance,
-        )
+    figures = Figures(
+        task=rows.task.name,
+        images=clean.images,
+        findings=[],
+        clean=clean,
+        attacks=attacks,
+        field=scoring.field,
+        portraits=observed.portraits if len(observed.portraits) == clean.images else [],
+        provenance=provenance,
     )
+    findings = findings_in(figures, rows, scoring.expectations, observed.gray_images, unanswered)
+    return figures.model_copy(update={"findings": [*observed.findings, *findings]})
 
 
 def _unknown(result: AttackResult) -> AttackResult:
     """With intervals that rule nothing out, so that neither a verdict nor a gate can lean on its figures."""
     widest = {name: (-1.0 if "drop" in name else 0.0, 1.0) for name in INTERVALS.values() if getattr(result, name)}
-    return result.model_copy(update=widest | {"weakest_class": None})
+    f1_drop = result.f1_drop and Figure(value=result.f1_drop.value, ci95=(-1, 1))
+    return result.model_copy(update=widest | {"f1_drop": f1_drop, "weakest_class": None, "weak_classes": []})
 
 
 def _clean_result(outcomes: Outcomes, titles: Sequence[str]) -> CleanResult:
@@ -71,30 +112,34 @@ def _clean_result(outcomes: Outcomes, titles: Sequence[str]) -> CleanResult:
     return CleanResult(**accuracy(outcomes), independent=independent, per_class=per_class, further=further)
 
 
-def _attack_result(key: str, spec: ScoringSpec, rows: RowReader, observed: Observations) -> AttackResult:
-    attack, titles = spec.attacks[key], spec.classes
-    outcomes = rows.outcomes(key, attack.randomness == "shared")
-    measured = measure(attack, outcomes, titles)
+def _attack_result(
+    key: str,
+    spec: AttackSpec,
+    with_extras: Outcomes,
+    scorer: Scorer,
+    rows: Rows,
+    observed: Observations,
+    titles: Sequence[str],
+) -> AttackResult:
+    measured, outcomes = scorer.measure(key, spec, with_extras), with_extras.without_extras()
     worst = measured.sweep.worst if measured.sweep else 0
-    parts = conditions(attack, outcomes)
+    parts = split_into_conditions(spec, outcomes.best_guess() if spec.randomness == "estimated" else outcomes)
     shown = parts[worst]
     trials = [part for _, part in outcomes.split_by(outcomes.trials)]
     accuracies = [trial.score.value for trial in trials] if _has_trial_scores(outcomes, trials) else None
     flip_rates = [float(trial.flipped.mean()) for trial in trials]
-    classes = shown.by_class()
-    sweep = measured.sweep and _in_detail(measured.sweep, parts, _smallest_breaks(outcomes, rows))
+    sweep = measured.sweep and _sweep_in_detail(measured.sweep, parts, _smallest_breaks(with_extras, rows))
     return AttackResult(
-        **dict(measured) | {"sweep": sweep},
-        description=attack.description,
-        about_color=attack.scope != "control",
-        settings=attack.settings,
-        randomness=attack.randomness,
-        further=further_figures(shown),
+        **dict(_in_detail(measured, shown)) | {"sweep": sweep, "changes_colors": key in observed.changing},
+        description=spec.description,
+        about_color=spec.scope != "control",
+        settings=spec.settings,
+        randomness=spec.randomness,
         trials=accuracies,
         trial_flip_rates=flip_rates,
-        spread=None if sweep or attack.randomness == "estimated" else _spread(accuracies, flip_rates, outcomes),
-        search=_search_result(outcomes, attack.query_budget) if attack.query_budget else None,
-        per_class=[ClassScores(name=title_of(label, titles), **scores(part)) for label, part in classes],
+        spread=None if sweep or spec.randomness == "estimated" else _spread(accuracies, flip_rates, outcomes),
+        search=_search_result(outcomes, spec.query_budget) if spec.query_budget else None,
+        per_class=[ClassScores(name=title_of(label, titles), **scores(part)) for label, part in shown.by_class()],
         flips_to=_destinations(shown, titles) if shown.has_one_class_each else [],
         confusion=_commonest_confusion(shown, titles) if shown.has_one_class_each else None,
         histogram_before=observed.histograms_before[key],
@@ -109,13 +154,19 @@ def _has_trial_scores(outcomes: Outcomes, trials: list[Outcomes]) -> bool:
     return outcomes.labels is not None and not (outcomes.task.answer_shape and divides_the_images)
 
 
-def _in_detail(sweep: SweepResult, parts: list[Outcomes], breaks: list[Break]) -> SweepResult:
-    pairs = zip(sweep.levels, parts, strict=True)
-    levels = [level.model_copy(update={"further": further_figures(part)}) for level, part in pairs]
+def _in_detail(part: Part, outcomes: Outcomes) -> Part:
+    """Of the classes that lost nothing and only lack images, the least certain one stands for all."""
+    harmed = [weak for weak in part.weak_classes if weak.harm[0] > 0]
+    untried = sorted((weak for weak in part.weak_classes if weak.harm[0] <= 0), key=lambda weak: -weak.harm[1][1])
+    return part.model_copy(update={"further": further_figures(outcomes), "weak_classes": [*harmed, *untried[:1]]})
+
+
+def _sweep_in_detail(sweep: SweepResult, parts: list[Outcomes], breaks: list[Break]) -> SweepResult:
+    levels = [_in_detail(level, part) for level, part in zip(sweep.levels, parts, strict=True)]
     return sweep.model_copy(update={"levels": levels, "smallest_breaks": breaks})
 
 
-def _smallest_breaks(outcomes: Outcomes, rows: RowReader) -> list[Break]:
+def _smallest_breaks(outcomes: Outcomes, rows: Rows) -> list[Break]:
     broken = outcomes.take(np.flatnonzero(np.isfinite(outcomes.distances)))
     mildest_first = broken.take(np.lexsort((broken.images, broken.distances)))
     firsts = mildest_first.take(np.sort(np.unique(mildest_first.images, return_index=True)[1]))

@@ -1,43 +1,55 @@
-"""Reports, comparisons and the gate for a terminal of 80 columns."""
+"""Reports and comparisons for a terminal of 80 columns."""
 
 import textwrap
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tintproof.report.changes import Change, Comparison, summary_of_change
-from tintproof.report.figures import capitalized, percent, points, span
 from tintproof.report.portraits import along_sweeps
-from tintproof.report.record import AttackResult, Figures, Finding, Interval, Step, Verdict
-from tintproof.report.tolerance import tone_of_attack
-from tintproof.report.verdict import by_scope
+from tintproof.report.schema import Changes, Figures, Step, Verdict
+from tintproof.report.summary import summary_of_change
+from tintproof.report.verdict import tone_of
+from tintproof.report.wording import capitalized, percent, points, span
 from tintproof.runtime.text import Unwrapped, plain
+from tintproof.stats.compare import Change
+from tintproof.stats.figures import DECISIVE, Condition, Finding, Interval, Scope
 
 _COLORS = {"good": "green", "unclear": "yellow", "bad": "red"}
 _MOST_CLASSES, _MOST_IN_BRIEF, _LONGEST_LINE = 10, 16, 360
-_DECISIVE = ("field", "camera")
 
 
-def report_view(report: Figures, verdict: Verdict) -> RenderableType:
-    """The verdict and the next step come first, and the evidence after them."""
+def report_view(report: Figures, verdict: Verdict, everything: bool = False) -> RenderableType:
+    """The verdict and the next step, on one screen. The table has the attacks that were named, or `everything`."""
     doubts = finding_lines(finding for finding in report.findings if not finding.serious)
-    lead = Group(_lead(verdict), "", _bullets(verdict.details), *doubts, "")
+    command = [Unwrapped(f"  {verdict.command}")] if verdict.command else []
+    headline = plain(verdict.headline, f"bold {_COLORS[verdict.tone]}")
+    lead = Group(headline, _bullets(verdict.details), *doubts, plain(verdict.advice, "bold"), *command, "")
     if report.portraits:
         return Group(lead, *_portraits(report))
-    table = _table("Attack", *([f"{_short(report.score_name)} %", "Drop, points"] if report.labeled else ["Flipped %"]))
-    if report.labeled:
-        table.add_row("clean", _cell(report.clean.score, report.clean.ci95), "", f"{report.images:,}")
-    for scope, group in by_scope(report).items():
-        table.add_row(Text(scope.capitalize(), "bold"))
-        for key, result in group.items():
-            level = [_cell(result.score, result.ci95)] if report.labeled else []
-            harm = _cell(*result.harm, style=_COLORS[tone_of_attack(result)] if scope in _DECISIVE else "")
-            table.add_row(_attack_name(key, result), *level, harm, f"{result.images:,}")
-    spreads = [plain(line, "dim") for key, result in report.attacks.items() if (line := _spread(key, result))]
-    return Group(lead, table, "", *spreads)
+    if keys := [key for key, result in report.within(*get_args(Scope)).items() if everything or result.named]:
+        return Group(lead, _attacks(report, keys), "", *filter(None, (_spread(report, key) for key in keys)))
+    return Group(lead, _bullets(verdict.asides, "dim")) if verdict.asides else lead
+
+
+def _attacks(report: Figures, keys: list[str]) -> Table:
+    """Each row adds up by itself: an attack that used fewer images has its own clean score."""
+    table = _table("Attack", *(["Clean %", "Shifted %", "Drop, points"] if report.labeled else ["Flipped %"]))
+    if report.clean.score is not None:
+        table.add_row(f"clean {report.score_name}", points(report.clean.score), "", "", f"{report.images:,}")
+    for key in keys:
+        worst = Condition.worst_of(key, report.attacks[key])
+        scores, tone = worst.scores, tone_of(report, key)
+        name = plain(key) + plain(f" {worst.level.label}" if worst.level else "", "dim")
+        levels = [] if scores.score is None else [points(scores.score + (scores.drop or 0)), points(scores.score)]
+        if scores.is_worse_in_f1:
+            table.add_row(name, *levels, _cell(scores.drop, scores.drop_ci95), f"{scores.images:,}")
+            name, levels = plain("  its F1, at the thresholds"), ["", ""]
+        table.add_row(name, *levels, _cell(*worst.harm, style=_COLORS[tone] if tone else ""), f"{scores.images:,}")
+    return table
 
 
 def brief_text(report: Figures, verdict: Verdict) -> str:
@@ -46,7 +58,7 @@ def brief_text(report: Figures, verdict: Verdict) -> str:
     lines = [textwrap.shorten(line, _LONGEST_LINE) for line in lines]
     if report.clean.score is not None and report.clean.ci95:
         lines.append(f"clean: {report.score_name} {percent(report.clean.score)} ({span(report.clean.ci95)})")
-    worst_first = sorted(report.attacks.items(), key=lambda item: (item[1].scope not in _DECISIVE, -item[1].harm[0]))
+    worst_first = sorted(report.attacks.items(), key=lambda item: (item[1].scope not in DECISIVE, -item[1].harm[0]))
     for key, result in worst_first[:_MOST_IN_BRIEF]:
         harm, interval = result.harm
         lines.append(f"{key:.40}: {'drop' if report.labeled else 'flips'} {points(harm)} ({span(interval)})")
@@ -59,7 +71,7 @@ def _portraits(report: Figures) -> Iterator[RenderableType]:
     for portrait in report.portraits:
         grid = Table.grid(padding=(0, 1))
         for key, steps in along_sweeps(report, portrait).items():
-            if report.attacks[key].scope in _DECISIVE or len(report.attacks) <= _MOST_CLASSES:
+            if report.attacks[key].scope in DECISIVE or len(report.attacks) <= _MOST_CLASSES:
                 grid.add_row(plain(f" {key}"), Text(", ").join(map(_step, steps)))
         yield Group(plain(portrait.image_id, "bold"), grid, "")
 
@@ -70,7 +82,7 @@ def _step(step: Step) -> Text:
     return strength + plain(f"{answer}{step.confidence:.0%}", "red" if step.changed else "")
 
 
-def comparison_view(comparison: Comparison) -> RenderableType:
+def comparison_view(comparison: Changes) -> RenderableType:
     summary = summary_of_change(comparison)
     clean = {"clean": comparison.clean} if comparison.clean else {}
     attacks = {
@@ -95,15 +107,6 @@ def comparison_view(comparison: Comparison) -> RenderableType:
 
 def _short(score_name: str) -> str:
     return capitalized(score_name.split()[-1])
-
-
-def _lead(verdict: Verdict) -> RenderableType:
-    command = [Unwrapped(f"  {verdict.command}")] if verdict.command else []
-    return Group(plain(verdict.headline, f"bold {_COLORS[verdict.tone]}"), plain(verdict.advice), *command)
-
-
-def _attack_name(key: str, result: AttackResult) -> Text:
-    return plain(f" {key}") + plain(f" {result.sweep.worst_level.label}" if result.sweep else "", "dim")
 
 
 def finding_lines(findings: Iterable[Finding]) -> list[Text]:
@@ -133,7 +136,8 @@ def _cell(value: float | None, interval: Interval | None, signed: bool = False, 
     return Text.assemble((points(value, signed), style), (f" [{low}, {high}]", "dim"))
 
 
-def _spread(key: str, result: AttackResult) -> str | None:
+def _spread(report: Figures, key: str) -> Text | None:
+    result = report.attacks[key]
     if (spread := result.spread) is None:
         return None
     line = (
@@ -141,13 +145,11 @@ def _spread(key: str, result: AttackResult) -> str | None:
         f"mean {'' if result.trials else 'flip rate '}{points(spread.mean)}, deviation {points(spread.deviation)}, "
         f"range {points(spread.minimum)} to {points(spread.maximum)}."
     )
-    if spread.between_matrices is None or spread.sampling_noise is None:
-        return line
-    return f"{line} Between matrices {points(spread.between_matrices)}, sampling noise {points(spread.sampling_noise)}."
+    return plain(line, "dim")
 
 
-def _bullets(lines: list[str]) -> RenderableType:
+def _bullets(lines: list[str], style: str = "") -> RenderableType:
     grid = Table.grid(padding=(0, 1))
     for line in lines:
-        grid.add_row("-", plain(line))
+        grid.add_row("-", plain(line), style=style)
     return grid

@@ -1,230 +1,326 @@
-"""What a report means, in plain words: where the model works under real light and cameras, and what to do next."""
+"""What a report means, in plain words: whether the model holds under its conditions, where it works, and what next."""
 
-import math
 from collections.abc import Iterator, Mapping
 
+from tintproof.conditions import PRESETS, SETTING_OF, Conditions
 from tintproof.report import wording
 from tintproof.report.commands import NextCommands
-from tintproof.report.field_verdict import led_by_the_field
-from tintproof.report.figures import count, percent, points, span
 from tintproof.report.portraits import about_a_handful
-from tintproof.report.record import AttackResult, Figures, Scope, Scores, Verdict
-from tintproof.report.statistics import images_needed
-from tintproof.report.tolerance import (
-    LEADING_SWEEPS,
-    class_limit,
-    could_be_cleared,
-    tolerated,
-    tone_of,
-    tone_of_attack,
-    tone_of_class,
-    working_range,
-)
+from tintproof.report.schema import AttackResult, Figures, Tone, Verdict
+from tintproof.report.wording import count, percent, points, span
+from tintproof.stats.figures import MEAN, Condition, Finding, Interval, Measured, Scores, conditions_in
+from tintproof.stats.limits import Check, Decision, Limits, outcome_of
+from tintproof.stats.ranges import WorkingRange, departures, working_range
 from tintproof.tasks import TASKS
 
 Results = Mapping[str, AttackResult]
 
-SCOPE_TITLES: dict[Scope, str] = {
-    "field": "Field: the shift measured in your field photos",
-    "camera": "Camera: what light and cameras do",
-    "pipeline": "Pipeline: bugs in software",
-    "stress": "Stress tests",
-    "search": "Searches for the worst shift",
-    "control": "Controls that are not about color",
-}
-
 _FEWEST_CONFUSIONS = 3
 
 
-def by_scope(report: Figures) -> dict[Scope, dict[str, AttackResult]]:
-    groups = {
-        scope: {key: each for key, each in report.attacks.items() if each.scope == scope} for scope in SCOPE_TITLES
-    }
-    return {scope: results for scope, results in groups.items() if results}
+def judged(report: Figures, limits: Limits, results: Results) -> Decision:
+    """The verdict is this for the field and the camera, and the gate for all attacks."""
+    held = {key: result for key, result in results.items() if limits.shares_for(key, result)}
+    checks = [check for key, result in held.items() for check in limits.on_attack(key, result)]
+    sizes = {each.name: each.images for each in report.clean.per_class}
+    return Decision(
+        model=report.provenance.model.name,
+        checks=[*limits.on_clean(report.clean), *checks],
+        findings=[*report.findings, *_missing_shifts(report, held)],
+        images=report.provenance.data.available or report.images,
+        uncleared_classes=limits.uncleared_classes(held, sizes),
+    )
 
 
-def verdict_of(figures: Figures) -> Verdict:
-    verdict = _verdict(figures)
-    if verdict.outcome == "invalid":
-        return verdict
-    if figures.portraits:
-        return about_a_handful(figures, verdict)
-    return led_by_the_field(figures, verdict) if "field" in figures.attacks else verdict
-
-
-def _verdict(report: Figures) -> Verdict:
-    commands = NextCommands(report.provenance.invocation)
-    camera, details = by_scope(report).get("camera", {}), list(_details(report))
-    tones = {key: tone_of_attack(result) for key, result in camera.items()}
-
-    if serious := [finding for finding in report.findings if finding.serious]:
+def verdict_of(report: Figures) -> Verdict:
+    decision = judged(report, report.line, report.decisive)
+    if serious := [finding for finding in decision.findings if finding.serious]:
         headline = f"Invalid: these figures say little about color. {serious[0].message}"
         others = [finding.message for finding in serious[1:]]
         return Verdict(outcome="invalid", headline=headline, details=others, advice=serious[0].remedy)
-    if broken := {key: camera[key] for key in tones if tones[key] == "bad"}:
-        headline = " ".join(filter(None, [_leading_range(camera), _failure(broken, report.score_name)]))
-        advice, command = "Fix it:", commands.harden()
-        if report.provenance.model.hardened:
-            advice = "It is already hardened. Keep its cameras within that range, and hold it to these figures:"
-            command = commands.gate(report.labeled, _limit_that_passes(camera))
-        return Verdict(outcome="breaks", headline=headline, details=details, advice=advice, command=command)
-    if not camera:
-        headline = "Undecided: nothing that light or cameras do was tested."
-        command = commands.audit_the_camera()
-        return Verdict(outcome="undecided", headline=headline, details=details, advice="Test that:", command=command)
-    if gaps := [finding for finding in report.findings if finding.prevents_passing]:
-        return Verdict(
-            outcome="undecided", headline=f"Undecided. {gaps[0].message}", details=details, advice=gaps[0].remedy
-        )
-    if still_open := {key: camera[key] for key in tones if tones[key] == "unclear"}:
-        advice, command = _how_to_decide(report, camera, still_open)
-        headline = " ".join(filter(None, ["Undecided.", _leading_range(camera), _doubt(still_open, report.score_name)]))
-        return Verdict(outcome="undecided", headline=headline, details=details, advice=advice, command=command)
-    extents = _extents(camera, LEADING_SWEEPS)
-    headline = f"Holds under every camera shift tested{': ' + ' and '.join(extents) if extents else ''}."
-    command = commands.gate(report.labeled, tolerated(next(iter(camera.values()))))
-    return Verdict(outcome="holds", headline=headline, details=details, advice="Keep it so in CI:", command=command)
 
-
-def _extents(camera: Results, names: tuple[str, ...]) -> list[str]:
-    extents = [
-        wording.extent(result.name, next(iter(result.sweep.neutral)), found)
-        for result in camera.values()
-        if result.name in names and result.sweep and (found := working_range(result.sweep))
-    ]
-    return list(filter(None, extents))
-
-
-def _leading_range(camera: Results) -> str:
-    sweeps = [result.sweep for result in camera.values() if result.name in LEADING_SWEEPS and result.sweep]
-    if not (ranges := list(filter(None, map(working_range, sweeps)))):
-        return ""
-    verb = "Holds" if all(found.sure for found in ranges) else "Seems to hold"
-    return f"{verb} {' and '.join(_extents(camera, LEADING_SWEEPS))}."
-
-
-def _failure(broken: Results, score_name: str) -> str:
-    key, worst = _leading_break(broken)
-    if tone_of(worst) != "bad":
-        return _collapse(key, worst, "Breaks", score_name)
-    confusion = worst.confusion
-    example = (
-        f"; {confusion.before} becomes {confusion.after}" if confusion and confusion.times >= _FEWEST_CONFUSIONS else ""
+    camera, outcomes = report.within("camera"), {"passed": "holds", "failed": "breaks", "undecided": "undecided"}
+    headline, details = _about_the_camera(report, camera) if camera else ("", [])
+    if "field" in report.attacks:
+        details = [*_about_the_fields_shift(report), *([f"Under other light: {headline}"] if camera else []), *details]
+        headline = _about_the_field(report, camera)
+    advice, command = _next_step(report, decision)
+    verdict = Verdict(
+        outcome=outcomes[decision.outcome] if report.decisive else "undecided",
+        headline=headline or "Undecided: nothing that light or cameras do was tested.",
+        details=[*details, *uncleared_in_words(decision)],
+        advice=advice,
+        command=command,
+        asides=list(_asides(report)),
+        working_range=_working_range(report).ranges,
     )
-    return f"Breaks {wording.worst_condition(key, worst)}: {wording.fall(worst, score_name)}{example}."
+    return about_a_handful(report, verdict) if report.portraits else verdict
 
 
-def _collapse(key: str, result: AttackResult, verb: str, score_name: str) -> str:
-    weak = result.weakest_class
+def worst_condition(results: Mapping[str, Measured]) -> Condition | None:
+    worst_of_each = (Condition.worst_of(key, result) for key, result in results.items())
+    return max(worst_of_each, key=lambda each: (each.harm[0], each.scores.images), default=None)
+
+
+def tone_of(report: Figures, key: str) -> Tone | None:
+    """How one attack stands to the verdict's line. None if the verdict is not about it."""
+    tones: dict[str, Tone] = {"passed": "good", "undecided": "unclear", "failed": "bad"}
+    return tones[outcome_of(report.line.on_attack(key, report.attacks[key]))] if key in report.decisive else None
+
+
+def narrower_conditions(report: Figures) -> Conditions | None:
+    """Without the conditions that could not pass on this data, if their figures stayed as they are."""
+    conditions, line = report.provenance.settings.conditions, report.line
+    if not conditions or judged(report, line, report.within("camera")):
+        return None
+
+    def cannot_pass(check: Check) -> bool:
+        lacks_images = not check.weak_class and (check.images_needed or report.images + 1) > report.images
+        return check.looks_beyond or (check.outcome != "passed" and lacks_images)
+
+    found = working_range(report.within("camera"), lambda each: any(map(cannot_pass, line.on_condition(each))))
+    narrower = conditions.within(found.ranges) if found.beyond else conditions.halved()
+    return narrower if narrower.varied_ranges and narrower != conditions else None
+
+
+def uncleared_in_words(decision: Decision) -> list[str]:
+    if decision.outcome != "passed" or not (names := decision.uncleared_classes):
+        return []
+    return [f"Classes with too few images to be cleared on their own: {wording.listed(names)}."]
+
+
+def _missing_shifts(report: Figures, held: Results) -> Iterator[Finding]:
+    """A field in which no shift was found is a result. Any other shift must change something to prove anything."""
+    about_color = [each for each in held.values() if each.scope != "control"] or report.attacks.values()
+    if not any(each.scope == "field" or (each.scope != "control" and each.changes_colors) for each in about_color):
+        message, remedy = "No shift that was judged changes any color.", "Audit with --suite camera."
+        yield Finding(code="no-color-shift", serious=False, message=message, remedy=remedy)
+
+
+def _about_the_camera(report: Figures, camera: Results) -> tuple[str, list[str]]:
+    """The headline, and the lines under it."""
+    decision, worst, model = judged(report, report.line, camera), worst_condition(camera), report.provenance.model
+    assert worst is not None
+    figures = [_worst_case(report, worst, decision), *_mean(report)]
+    if decision.outcome == "passed":
+        return _holding(report), figures
+    if decision.outcome == "failed":
+        outcome = (
+            f"It still breaks {_failure(report, camera)}." if model.hardened else f"Breaks {_failure(report, camera)}."
+        )
+    else:
+        outcome = f"Undecided: {_doubt(report, decision, camera)}"
+    where = _where_it_works(report, decision)
+    if model.hardened:
+        widest = [f"The widest conditions under which it holds: {report.holds_under}."] if report.holds_under else []
+        return " ".join([*filter(None, [model.improvement]), *where, outcome]), [*widest, *figures]
+    return outcome, [*where, *figures]
+
+
+def _holding(report: Figures) -> str:
+    if conditions := report.provenance.settings.conditions:
+        name = f"{conditions} conditions" if str(conditions) in PRESETS else "your conditions"
+        return f"Holds under {name}: {wording.extent(conditions.varied_ranges)}."
+    extent = wording.extent(_working_range(report).ranges)
+    one_at_a_time = "" if any(each.name == MEAN for each in report.attacks.values()) else ", one at a time"
+    return f"Holds under the shifts that were tested{one_at_a_time}{f': {extent}' if extent else ''}."
+
+
+def _working_range(report: Figures) -> WorkingRange:
+    line = report.line
+    return working_range(
+        report.within("camera"), lambda each: any(check.looks_beyond for check in line.on_condition(each))
+    )
+
+
+def _where_it_works(report: Figures, decision: Decision) -> list[str]:
+    if conditions := report.holds_under:
+        return [f"It holds {wording.extent(conditions.varied_ranges)}."]
+    found = _working_range(report)
+    if not found.ranges or any(finding.prevents_passing for finding in decision.findings):
+        return []
+    is_proved = found.inside and all(outcome_of(report.line.on_condition(each)) == "passed" for each in found.inside)
+    one_at_a_time = ", one change at a time" if sum(low < high for low, high in found.ranges.values()) > 1 else ""
+    return [f"It {'holds' if is_proved else 'seems to hold'} {wording.extent(found.ranges)}{one_at_a_time}."]
+
+
+def _failure(report: Figures, camera: Results) -> str:
+    """What follows `Breaks`: the worst that is proved, of all images if there is one, and otherwise of a class."""
+    failed = {
+        key: [check for check in report.line.on_attack(key, result) if check.outcome == "failed"]
+        for key, result in camera.items()
+    }
+    overall = {key: camera[key] for key, checks in failed.items() if checks and not checks[0].weak_class}
+    if worst := worst_condition(overall):
+        confusion = camera[worst.key].confusion
+        is_common = confusion and confusion.times >= _FEWEST_CONFUSIONS
+        example = f"; {confusion.before} becomes {confusion.after}" if confusion and is_common else ""
+        return f"{wording.under(worst)}: {_fall(report, worst.scores)}{example}"
+    key, check = max(((key, checks[0]) for key, checks in failed.items() if checks), key=lambda item: item[1].value)
+    return _collapse(key, camera[key], check)
+
+
+def _collapse(key: str, result: AttackResult, check: Check) -> str:
+    weak = check.weak_class
     assert weak is not None
-    levels = [level for level in result.sweep.levels if level.label == weak.strength] if result.sweep else []
-    where = wording.condition(key, result.name, levels[0] if levels else None)
-    return (
-        f"{verb} for the class {weak.name} ({count(weak.images, 'image')}) {where}: {wording.fall(weak, score_name)}."
-    )
+    where = next(each for each in conditions_in({key: result}) if weak in each.scores.weak_classes)
+    verb = "changes its answer on" if weak.drop is None else "loses"
+    share = f"{weak.harm[0]:.0%} of {count(weak.images, 'image')}"
+    return f"for the class {weak.name} {wording.under(where)}: it {verb} {share}"
 
 
-def _doubt(still_open: Results, score_name: str) -> str:
-    for key, result in still_open.items():
-        if tone_of_class(result.weakest_class, tolerated(result)) != "good":
-            return _collapse(key, result, "May break", score_name)
-    key, worst = max(still_open.items(), key=lambda item: item[1].harm[0])
-    harm, interval = worst.harm
-    cost = f"loses {points(harm)} points" if worst.drop is not None else f"changes {points(harm)}% of its answers"
-    where = wording.worst_condition(key, worst)
-    return f"It {cost} ({span(interval)}) {where}, and the line is {tolerated(worst) * 100:g}."
+def _fall(report: Figures, scores: Scores) -> str:
+    """From the score on all clean images. Where the shift was tried on fewer, their paired drop is taken from that."""
+    if report.clean.score is None:
+        return f"{percent(scores.flip_rate)} of the answers change"
+    if scores.is_worse_in_f1:
+        return f"answers are lost at their threshold, and F1 falls by {points(scores.harm[0])} points"
+    return f"{report.score_name} falls from {percent(report.clean.score)} to {_score_under(report, scores)}"
 
 
-def _how_to_decide(report: Figures, camera: Results, still_open: Results) -> tuple[str, str]:
-    """More images help only if there are more: the limit may be the audit's own sample, or the data."""
-    commands, available = NextCommands(report.provenance.invocation), report.provenance.data.available or report.images
-    open_parts = [part for result in still_open.values() for part in result.parts if tone_of(part) != "good"]
-    # Where even all images could clear nothing, they are worth taking only for what looks harmful.
-    worth_more = [part for part in open_parts if could_be_cleared(part, available) or part.harm[0] > tolerated(part)]
-    if any(each.images < available for each in (worth_more if open_parts else still_open.values())):
-        advice = f"The data has {available:,} images, and this used fewer. Use them all:"
-        return advice, commands.audit_more(list(still_open.values()), available)
-    if any(each.harm[0] > tolerated(each) for each in still_open.values()) and not report.provenance.model.hardened:
-        return (
-            "These images cannot settle it, but it looks harmful. Hardening keeps only a clear gain:",
-            commands.harden(),
+def _score_under(report: Figures, scores: Scores) -> str:
+    shifted = min(1, max(0, (report.clean.score or 0) - (scores.drop or 0)))
+    return percent(shifted) if scores.images == report.images else f"about {percent(shifted)}"
+
+
+def _doubt(report: Figures, decision: Decision, camera: Results) -> str:
+    if gaps := [finding.message for finding in decision.findings if finding.prevents_passing]:
+        return gaps[0]
+    still_open = [(key, check) for key in camera for check in report.line.on_attack(key, camera[key])]
+    still_open = [(key, check) for key, check in still_open if check.outcome != "passed"]
+    if suspects := [(key, check) for key, check in still_open if check.weak_class and check.looks_beyond]:
+        key, check = max(suspects, key=lambda item: item[1].value * item[1].images)
+        if not any(check.looks_beyond for _, check in still_open if not check.weak_class):
+            return f"it may break {_collapse(key, camera[key], check)}."
+    if worst := worst_condition({key: camera[key] for key, check in still_open if not check.weak_class}):
+        return f"these images cannot tell whether it stays within the limit {wording.under(worst)}."
+    return f"the class {next(check.weak_class.name for _, check in still_open if check.weak_class)} was hardly tried."
+
+
+def _worst_case(report: Figures, worst: Condition, decision: Decision) -> str:
+    (limit,) = report.line.shares_for(worst.key, worst.result).values()
+    bound = max(check.ci95[1] for check in decision.checks if not check.weak_class)
+    at_most = f" No condition can cost more than {points(bound)}." if decision.outcome == "passed" else ""
+    limit_in_words = f"The limit is {limit * 100:g}{' points' if report.labeled else '%'}."
+    return f"Worst case: {_cost(worst.scores, worst.harm)} {wording.under(worst)}.{at_most} {limit_in_words}"
+
+
+def _mean(report: Figures) -> list[str]:
+    if not (mean := report.mean):
+        return []
+    if report.clean.score is None or mean.drop is None or mean.drop_ci95 is None:
+        return [f"Mean over the conditions: {_cost(mean, mean.harm)}."]
+    scores = f"{report.score_name} {_score_under(report, mean)}, against {percent(report.clean.score)} clean"
+    return [f"Mean over the conditions: {scores}, a loss of {points(mean.drop)} points ({span(mean.drop_ci95)})."]
+
+
+def _cost(scores: Scores, harm: tuple[float, Interval]) -> str:
+    value, interval = harm
+    if scores.drop is None:
+        return f"{percent(value)} of the answers change ({span(interval)})"
+    return f"it loses {points(value)} points{' of F1' if scores.is_worse_in_f1 else ''} ({span(interval)})"
+
+
+def _next_step(report: Figures, decision: Decision) -> tuple[str, str | None]:
+    """The advice, and its command. No limit is ever suggested but the user's own."""
+    commands, is_hardened = NextCommands(report), report.provenance.model.hardened
+    if not report.decisive:
+        return "Test that:", commands.audit_the_camera()
+    if decision.outcome == "passed":
+        return "Keep it so in CI:", commands.gate()
+    gaps = [each.remedy for each in decision.findings if each.prevents_passing or each.code == "field-content"]
+    if decision.outcome == "undecided" and gaps:
+        return gaps[0], None
+    still_open = [check for check in decision.checks if check.outcome != "passed"]
+    is_the_fields = any(check.subject.startswith("field") for check in still_open)
+    if report.holds_under and not is_the_fields:
+        return "If your cameras stay within that, gate it there:", commands.audit_under(report.holds_under)
+    if decision.outcome == "failed":
+        if not is_hardened:
+            return "Fix it:", commands.harden()
+        return "It is already hardened. Correct that camera, or train on labeled photos from such light.", None
+    if is_the_fields:
+        return "More field photos, and more images of your own, could settle it.", None
+    named = [each for each in report.within("camera").values() if each.named and each.images < decision.images]
+    if named or report.images < decision.images:
+        return f"The data has {decision.images:,} images, and this used fewer. Use them all:", commands.audit_more(
+            decision.images
         )
-    needs = [images_needed(part.images, part.harm[0], part.harm[1], tolerated(part)) for part in open_parts]
-    more = f"About {max(filter(None, needs)):,} images" if needs and None not in needs else "Only more images"
-    advice = f"{more} could settle it. Until then, CI can hold it to what these show:"
-    return advice, commands.gate(report.labeled, _limit_that_passes(camera))
+    # The audit left the other conditions once this one could no longer pass.
+    worst = max(still_open, key=lambda check: (check.looks_beyond, check.images, check.value))
+    if not is_hardened and worst.value > worst.limit / 2:
+        return "It is too near the limit, or beyond it. Hardening keeps only a clear gain:", commands.harden()
+    needed = None if worst.weak_class else worst.images_needed
+    return f"{f'About {needed:,} images' if needed else 'Only more images'} could settle it.", None
 
 
-def _limit_that_passes(camera: Results) -> float:
-    whole = math.ceil(100 * max(part.harm[1][1] for result in camera.values() for part in result.parts))
-    worst_class = max((each.weakest_class.harm[0] for each in camera.values() if each.weakest_class), default=0)
-    while class_limit(whole / 100) < worst_class:
-        whole += 1
-    return whole / 100
+def _about_the_field(report: Figures, camera: Results) -> str:
+    """It leads, since that is where the model will run."""
+    result, info = report.attacks["field"], report.field
+    field, others = (judged(report, report.line, each).outcome for each in ({"field": result}, camera))
+    elsewhere = " It breaks under other light." if others == "failed" != field else ""
+    if info is None:
+        return f"Under the field's shift, {_prediction(result, report.score_name)}.{elsewhere}"
+    photos = count(info.photos, "field photo")
+    if info.other_differences:
+        return f"These {photos} differ in more than color, so what they cost is unknown.{elsewhere}"
+    if info.shift is None:
+        most = points(result.harm[1][1])
+        cost = f"change {most}% of the answers" if result.drop is None else f"cost {most} points"
+        return f"No shift found in the {photos}. One too small to see could {cost} at most.{elsewhere}"
+    there = _prediction(result, report.score_name)
+    return f"The {photos} are {wording.field_shift(info.shift)}. There, {there}.{elsewhere}"
 
 
-def _details(report: Figures) -> Iterator[str]:
-    groups = by_scope(report)
-    camera = groups.get("camera", {})
-    others = tuple(result.name for result in camera.values() if result.name not in LEADING_SWEEPS)
-    if extents := _extents(camera, others):
-        yield f"It also seems to hold within: {'; '.join(extents)}."
-    if broken := {key: result for key, result in camera.items() if tone_of(result) == "bad"}:
-        key, worst = _leading_break(broken)
-        del broken[key]
-        if worst.further:
-            yield f"Other figures {wording.worst_condition(key, worst)}: {_further_figures(report, worst)}."
-    if broken:
-        places = (wording.worst_condition(key, each) for key, each in broken.items())
-        yield f"It also breaks {'; '.join(places)}."
-    if pipeline := groups.get("pipeline"):
+def _prediction(result: AttackResult, score_name: str) -> str:
+    if result.score is None or result.ci95 is None or result.drop is None:
+        return f"expect {percent(result.flip_rate)} of the answers to change ({span(result.flip_rate_ci95)})"
+    expected = f"{score_name} of {percent(result.score)} ({span(result.ci95)})"
+    lost = f", and {points(result.harm[0])} points of F1 to be lost" if result.is_worse_in_f1 else ""
+    return f"expect {expected}, against {percent(result.score + result.drop)} here{lost}"
+
+
+def _about_the_fields_shift(report: Figures) -> Iterator[str]:
+    info = report.field
+    if info is None or info.shift is None:
+        return
+    if info.other_differences:
+        yield f"Taken as color alone, they are {wording.field_shift(info.shift)}."
+    yield (
+        f"Undoing that shift changes the answer on {percent(info.changed_when_undone)} of "
+        f"{count(info.undone_photos, 'field photo')} ({span(info.changed_when_undone_ci95)})."
+    )
+    measured = {SETTING_OF.get(name, name): value for name, value in info.shift}
+    # Between the last strength that holds and the next, nothing is known.
+    beyond = [each.key for each in _working_range(report).beyond if _reaches(measured, each)]
+    if beyond and not info.other_differences:
+        yield f"The field lies outside the model's working range in {' and '.join(dict.fromkeys(beyond))}."
+
+
+def _reaches(measured: Mapping[str, float], condition: Condition) -> bool:
+    """Whether a measured shift goes at least as far as this condition, in each of its settings."""
+    pairs = departures(condition).items()
+    return all((measured.get(name, neutral) - at) * (at - neutral) >= 0 for name, (at, neutral) in pairs)
+
+
+def _asides(report: Figures) -> Iterator[str]:
+    if pipeline := report.within("pipeline"):
         swaps = {key: result for key, result in pipeline.items() if result.name == "bgr"}
-        key, worst = _surest(swaps or pipeline)
-        yield f"If your code {wording.bug(key, worst)}, {_cost(worst)}."
-    if stress := groups.get("stress"):
-        key, worst = _surest(stress)
-        yield f"Under the stress test {key}, which no camera makes, {_cost(worst)}."
-    if searches := groups.get("search"):
-        yield _about_searches(searches, report)
+        worst = _surest(swaps or pipeline)
+        yield f"If your code {wording.bug(worst)}, {_cost(worst.scores, worst.harm)}."
+    if stress := report.within("stress"):
+        worst = _surest(stress)
+        yield f"Under the stress test {worst.key}, which no camera makes, {_cost(worst.scores, worst.harm)}."
+    if searches := report.within("search"):
+        # A search stops at an image's first changed answer, which says little of how far mAP could fall.
+        if TASKS[report.task].answer_shape:
+            searches = {key: each.model_copy(update={"drop": None}) for key, each in searches.items()}
+        worst = _surest(searches)
+        yield f"If someone can choose the colors, as {worst.key} does, {_cost(worst.scores, worst.harm)}."
     if not report.labeled:
         yield "These images have no labels, so this counts changed answers and not wrong ones."
 
 
-def _further_figures(report: Figures, result: AttackResult) -> str:
-    def beside_clean(name: str) -> str:
-        return f" (clean {percent(clean.value)})" if (clean := report.clean.further.get(name)) else ""
-
-    return ", ".join(f"{name} {percent(each.value)}{beside_clean(name)}" for name, each in result.further.items())
-
-
-def _about_searches(searches: Results, report: Figures) -> str:
-    """A search stops at an image's first changed answer, which says little of how far mAP could fall."""
-    if TASKS[report.task].answer_shape:
-        key, worst = max(searches.items(), key=lambda item: item[1].flip_rate)
-        return f"If someone can choose the colors, as {key} does, {_flips(worst)}."
-    key, worst = _surest(searches)
-    return f"If someone can choose the colors, as {key} does, {_cost(worst)}."
-
-
-def _cost(result: Scores) -> str:
-    return _flips(result) if result.drop is None else f"you lose {points(result.drop)} points ({span(result.harm[1])})"
-
-
-def _flips(result: Scores) -> str:
-    return f"{points(result.flip_rate)}% of the answers change ({span(result.flip_rate_ci95)})"
-
-
-def _leading_break(broken: Results) -> tuple[str, AttackResult]:
-    """Owners meet lamps and exposure most, so those lead unless something else is twice as bad."""
-    worst = _surest(broken)[1].harm[1][0]
-    everyday = {
-        key: result
-        for key, result in broken.items()
-        if result.name in LEADING_SWEEPS and tone_of(result) == "bad" and result.harm[1][0] >= worst / 2
-    }
-    return _surest(everyday or broken)
-
-
-def _surest(results: Results) -> tuple[str, AttackResult]:
+def _surest(results: Results) -> Condition:
     """By the interval's lower end. The largest estimate is often just the noisiest."""
-    return max(results.items(), key=lambda item: item[1].harm[1][0])
+    return Condition.worst_of(*max(results.items(), key=lambda item: item[1].harm[1][0]))

@@ -1,19 +1,16 @@
-"""Shifts in the words of someone who owns a camera."""
+"""Numbers and shifts in the words of someone who owns a camera. The terminal, the pages and the verdicts share them."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
-from tintproof.report.record import LevelScores, Measured, PhysicalShift, Scores
-from tintproof.report.tolerance import WorkingRange
+from tintproof.conditions import DAYLIGHT, Range
+from tintproof.report.schema import PhysicalShift
+from tintproof.stats.figures import MEAN, Condition, Interval, LevelScores
+from tintproof.stats.ranges import LEADING_SETTINGS
 
-_DAYLIGHT = 6500
+_MOST_LISTED = 3
 # Each is the name for light up to that temperature.
 _LAMPS = ((3400, "warm bulbs"), (5200, "warm light"), (7200, "daylight"), (float("inf"), "blue shade"))
-_RANGES = {
-    "channel-gains": "plain gains of {:g} K to {:g} K",
-    "gamma": "gamma {:g} to {:g}",
-    "hue": "hue {:+zg}° to {:+zg}°",
-    "saturation": "saturation {:g} to {:g}",
-}
 _BUGS = {
     "bgr": "swaps red and blue",
     "grayscale": "turns images gray",
@@ -22,18 +19,56 @@ _BUGS = {
 }
 
 
-def condition(key: str, name: str, level: LevelScores | None) -> str:
+def points(value: float, signed: bool = False) -> str:
+    """A fraction in percentage points, without the minus sign that rounding can leave on zero."""
+    return f"{value * 100:+z.1f}" if signed else f"{value * 100:z.1f}"
+
+
+def percent(value: float) -> str:
+    return f"{points(value)}%"
+
+
+def span(interval: Interval, signed: bool = False) -> str:
+    return f"{points(interval[0], signed)} to {points(interval[1], signed)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def capitalized(name: str) -> str:
+    """At the start of a title. A name with capitals of its own, such as mAP, stays as it is."""
+    return name.capitalize() if name.islower() else name
+
+
+def duration(seconds: float) -> str:
+    unit, length = ("day", 86_400) if seconds > 172_800 else ("hour", 3600) if seconds > 7200 else ("minute", 60)
+    return count(math.ceil(seconds / length), unit)
+
+
+def listed(names: list[str]) -> str:
+    """Such as `a, b, c and 4 more`."""
+    shown = names if len(names) <= _MOST_LISTED + 1 else [*names[:_MOST_LISTED], f"{len(names) - _MOST_LISTED} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def under(condition: Condition) -> str:
     """Such as `under warm bulbs (3000 K)`."""
+    return under_level(condition.key, condition.result.name, condition.level)
+
+
+def under_level(key: str, name: str, level: LevelScores | None) -> str:
     match name, level.position if level else {}:
         case "white-balance", {"kelvin": kelvin, "tint": tint}:
-            cast = ", green tint" if tint > 0 else ", magenta tint" if tint < 0 else ""
-            return f"under {_lamp(kelvin)} ({kelvin:g} K{cast})"
+            return f"under {_light(kelvin, tint)}"
+        case "corners", {"kelvin": kelvin, "tint": tint, "stops": stops}:
+            return f"under {_light(kelvin, tint)}, {_exposure(stops)}"
         case "channel-gains", {"kelvin": kelvin}:
             return f"under {_lamp(kelvin)} ({kelvin:g} K, as plain gains)"
         case "field", _:
             return "under the field's shift"
         case "exposure", {"stops": stops}:
-            return f"at {_stops(abs(stops))} too {'bright' if stops > 0 else 'dark'}"
+            return f"at {_exposure(stops)}"
         case "gamma", {"power": power}:
             return f"with a {'darker' if power > 1 else 'lighter'} tone curve (gamma {power:g})"
         case "hue", {"degrees": degrees}:
@@ -41,38 +76,43 @@ def condition(key: str, name: str, level: LevelScores | None) -> str:
         case "saturation", {"factor": factor}:
             return f"with {'vivid' if factor > 1 else 'faded'} colors (saturation {factor:g})"
         case "camera-matrix", {"leak": leak}:
-            return f"with another sensor (leak {leak:g})"
+            return f"with another sensor (channels mixed by up to {leak:.0%})"
+        case "stain", {"change": change}:
+            return f"with up to {change:.0%} more or less stain"
+    if name == MEAN:
+        return "with all settings changed at random"
     return f"under {key} at {level.label}" if level else f"under {key}"
 
 
-def worst_condition(key: str, result: Measured) -> str:
-    return condition(key, result.name, result.sweep.worst_level if result.sweep else None)
+def caption(name: str, strength: str | None) -> str:
+    """A strength in a few words that stand on their own, such as `hue +15°`."""
+    if strength is None:
+        return name
+    return f"{name} {strength.split()[-1]}" if name in ("gamma", "hue", "saturation") else strength
 
 
-def extent(name: str, setting: str, found: WorkingRange) -> str:
-    """Such as `from 4000 K to 10000 K`. It may be empty, if there is no range to speak of."""
-    low, high, _ = found
-    if name == "white-balance":
-        return f"from {low:g} K to {high:g} K" if low < high else "only in daylight"
-    if name == "exposure" and low == -high:
+def extent(ranges: Mapping[str, Range]) -> str:
+    """Such as `from 4000 K to 10000 K and within 2 stops`. Other settings are named only where there are not these."""
+    leading = [setting for setting in LEADING_SETTINGS if setting in ranges]
+    return " and ".join(_extent_of(setting, *ranges[setting]) for setting in leading or ranges)
+
+
+def _extent_of(setting: str, low: float, high: float) -> str:
+    if setting == "kelvin":
+        if low == high:
+            return "only in your photos' own light" if low == DAYLIGHT else f"at {low:g} K"
+        return f"from {low:g} K to {high:g} K"
+    if setting == "stops" and low == -high:
         return f"within {_stops(high)}" if high else "only at the right exposure"
-    if name == "exposure":
+    if setting == "stops":
         return f"from {low:+zg} to {high:+zg} stops".replace("+0 ", "0 ")
-    if low == high:
-        return ""
-    return _RANGES.get(name, f"{name} {setting} {{:g}} to {{:g}}").format(low, high).replace("+0°", "0°")
+    return f"with {setting} from {low:g} to {high:g}" if low < high else f"only at {setting} {low:g}"
 
 
-def fall(scores: Scores, score_name: str) -> str:
-    if scores.score is None:
-        return f"{scores.flip_rate:.0%} of the answers change"
-    return f"{score_name} falls from {scores.score + scores.harm[0]:.0%} to {scores.score:.0%}"
-
-
-def bug(key: str, result: Measured) -> str:
+def bug(condition: Condition) -> str:
     """What follows `If your code`."""
-    label = result.sweep.worst_level.label if result.sweep else ""
-    return _BUGS[result.name].format(label) if result.name in _BUGS else f"causes {key} {label}".strip()
+    name, label = condition.result.name, condition.level.label if condition.level else ""
+    return _BUGS[name].format(label) if name in _BUGS else f"causes {condition.key} {label}".strip()
 
 
 def field_shift(shift: PhysicalShift) -> str:
@@ -82,7 +122,7 @@ def field_shift(shift: PhysicalShift) -> str:
 
 
 def _noticeable(shift: PhysicalShift) -> Iterator[str]:
-    if abs(warming := round(_DAYLIGHT - shift.kelvin, -2)) >= 200:
+    if abs(warming := round(DAYLIGHT - shift.kelvin, -2)) >= 200:
         yield f"{abs(warming):.0f} K {'warmer' if warming > 0 else 'cooler'}"
     if abs(shift.tint) >= 0.004:
         yield f"{abs(shift.tint):.3f} Duv more {'green' if shift.tint > 0 else 'magenta'}"
@@ -96,6 +136,15 @@ def _noticeable(shift: PhysicalShift) -> Iterator[str]:
         yield f"{shift.degrees:+.0f}° off in hue"
     if abs(shift.haze) >= 0.02:
         yield f"{abs(shift.haze) * 255:.0f} levels {'lighter' if shift.haze > 0 else 'deeper'} in the blacks"
+
+
+def _light(kelvin: float, tint: float) -> str:
+    cast = ", green tint" if tint > 0 else ", magenta tint" if tint < 0 else ""
+    return f"{_lamp(kelvin)} ({kelvin:g} K{cast})"
+
+
+def _exposure(stops: float) -> str:
+    return f"{_stops(abs(stops))} too {'bright' if stops > 0 else 'dark'}"
 
 
 def _lamp(kelvin: float) -> str:

@@ -18,4 +18,17 @@ class Progress:
         """The current stage has moved on."""
 
 
+class Titled(Progress):
+    """Shows the bar of a job within a job under another title, and keeps its notes to itself."""
+
+    def __init__(self, progress: Progress, title: str) -> None:
+        self._progress, self._title = progress, title
+
+    def start(self, stage: str, total: int, done: int = 0) -> None:
+        self._progress.start(self._title, total, done)
+
+    def advance(self, steps: int = 1) -> None:
+        self._progress.advance(steps)
+
+
 SILENT = Progress()

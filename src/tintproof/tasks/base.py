@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 NO_ANSWER = -1  # The class where a model's outputs were NaN.
 
 Answers = NDArray[Any]  # One for each image along the first axis: a class, or an array of the task's own shape.
+Numbers = NDArray[np.int64]
 Weights = NDArray[np.float64]  # `(samples, images)`: how often each bootstrap sample holds each image.
 
 
@@ -24,6 +25,26 @@ class ByClass(NamedTuple):
     classes: NDArray[np.int64]
     scores: NDArray[np.float64]
     members: NDArray[np.bool_]
+
+
+class Mistakes(NamedTuple):
+    """Counts `(N, classes)` of what a program would get from the model, once thresholds have been applied."""
+
+    expected: NDArray[np.int32]
+    missed: NDArray[np.int32]
+    extra: NDArray[np.int32]
+
+    @property
+    def hits_twice(self) -> NDArray[np.int32]:
+        """F1 is this over `chances`."""
+        return 2 * (self.expected - self.missed)
+
+    @property
+    def chances(self) -> NDArray[np.int32]:
+        return 2 * self.expected - self.missed + self.extra
+
+    def micro_f1(self, weights: Weights) -> NDArray[np.float64]:
+        return np.asarray(weights @ self.hits_twice.sum(1) / (weights @ self.chances.sum(1)).clip(min=1))
 
 
 class Outline(NamedTuple):
@@ -76,7 +97,8 @@ class Task(ABC):
         """`positions` are the images' places in the gallery, if the task has one."""
         return self.predict(outputs)
 
-    def among(self, gallery: Tensor, classes: NDArray[np.int64] | None = None) -> Task:
+    def among(self, gallery: Tensor, classes: Numbers | None = None, related: Numbers | None = None) -> Task:
+        """Images with the same number in `related` are copies of each other, or of one group."""
         return self
 
     def loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
@@ -97,6 +119,10 @@ class Task(ABC):
 
     def by_class(self, answers: Answers, labels: Answers, weights: Weights) -> ByClass:
         """Where answers are not one class each, the score is the mean of these."""
+        raise NotImplementedError
+
+    def mistakes(self, answers: Answers, clean: Answers, labels: Answers | None) -> Mistakes:
+        """Where answers are not one class each. Without labels, the clean answers are what is expected."""
         raise NotImplementedError
 
     def further_figures(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.tasks.base import Answers, ByClass, Outline, Task, Weights, title_of
+from tintproof.tasks.base import Answers, ByClass, Mistakes, Outline, Task, Weights, title_of
 from tintproof.tasks.boxes import CLASS, COLUMNS, SCORE, overlaps
 from tintproof.tasks.coco_map import coco_precisions
 
@@ -65,12 +65,27 @@ class Detection(Task):
         return "; ".join(told) or _counted(sides["gained"], titles) or "nothing"
 
     def outlines(self, answer: Any, other: Any) -> list[Outline]:
-        found, others = answer[answer[:, SCORE] >= _FOUND], other[other[:, SCORE] >= _GONE]
-        is_in_both = ((overlaps(found, others) >= _SAME_PLACE) & _same_class(found, others)).any(1)
+        found = answer[answer[:, SCORE] >= _FOUND]
+        are_changed = _unmatched(found, other[other[:, SCORE] >= _GONE])
         return [
-            Outline(box[:SCORE].tolist(), int(box[CLASS]), not kept)
-            for box, kept in zip(found, is_in_both, strict=True)
+            Outline(box[:SCORE].tolist(), int(box[CLASS]), bool(is_changed))
+            for box, is_changed in zip(found, are_changed, strict=True)
         ]
+
+    def mistakes(self, answers: Answers, clean: Answers, labels: Answers | None) -> Mistakes:
+        truths = clean if labels is None else labels
+        # Against labels there is one threshold, and a crowd excuses a box. Against clean answers, wavering is allowed.
+        still_found, excusing = (_GONE, _GONE) if labels is None else (_FOUND, 0)
+        known = np.unique(truths[truths[..., SCORE] >= _FOUND][:, CLASS]).astype(np.int64)
+        counts = np.zeros((3, len(answers), known.max(initial=-1) + 1), np.int32)
+        for row, (answer, truth) in enumerate(zip(answers, truths, strict=True)):
+            expected = truth[truth[:, SCORE] >= _FOUND]
+            found = answer[(answer[:, SCORE] >= _FOUND) & np.isin(answer[:, CLASS], known)]
+            missed = expected[_unmatched(expected, answer[answer[:, SCORE] >= still_found])]
+            extra = found[_unmatched(found, truth[truth[:, SCORE] >= excusing])]
+            for tally, boxes in zip(counts, (expected, missed, extra), strict=True):
+                np.add.at(tally[row], boxes[:, CLASS].astype(np.int64), 1)
+        return Mistakes(*counts)
 
     def by_class(self, answers: Answers, labels: Answers, weights: Weights) -> ByClass:
         return coco_precisions(answers, labels, weights)
@@ -101,6 +116,10 @@ def _changes(answers: Answers, clean: Answers) -> NDArray[np.int64]:
         renamed = was_found & ~lost & ~(in_place & _same_class(before, after)).any(1)
         counts[row] = lost.sum(), invented.sum(), renamed.sum()
     return counts
+
+
+def _unmatched(boxes: Answers, others: Answers) -> NDArray[np.bool_]:
+    return np.asarray(~((overlaps(boxes, others) >= _SAME_PLACE) & _same_class(boxes, others)).any(1))
 
 
 def _same_class(one: Any, other: Any) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.tasks.base import NO_ANSWER, Answers, Task, Weights, title_of
+from tintproof.duplicates import joined_sets
+from tintproof.tasks.base import NO_ANSWER, Answers, Numbers, Task, Weights, title_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +26,8 @@ MOVED = "cosine distance moved"
 class Embedding(Task):
     """The answer is the class of the nearest clean image, by cosine. A target is a class and the image's own place.
 
-    With labels, an image's own clean self is left out. Without, each image is a class of its own.
+    With labels, an image's own clean self, its copies and its group are left out. Without, an image and its copies are
+    a class of their own.
     """
 
     name, score_name, needs_gallery = "embedding", "nearest-neighbor accuracy", True
@@ -33,15 +35,16 @@ class Embedding(Task):
 
     gallery: Any = None
     classes: Any = None
-    leaves_itself_out: bool = False
+    related: Any = None  # None where an image may find itself.
 
-    def among(self, gallery: Tensor, classes: NDArray[np.int64] | None = None) -> Embedding:
+    def among(self, gallery: Tensor, classes: Numbers | None = None, related: Numbers | None = None) -> Embedding:
         vectors = _unit(gallery).nan_to_num()
+        related = np.arange(len(gallery)) if related is None else related
         if classes is not None:
-            return Embedding(vectors, vectors.new_tensor(classes).long(), leaves_itself_out=True)
-        # Exact copies cannot be told apart, so either will do.
-        _, copies = np.unique(vectors.cpu().numpy(), axis=0, return_inverse=True)
-        return replace(self.among(gallery, copies.ravel()), leaves_itself_out=False)
+            return Embedding(vectors, vectors.new_tensor(classes).long(), vectors.new_tensor(related).long())
+        # Equal vectors cannot be told apart, so either will do.
+        _, equals = np.unique(vectors.cpu().numpy(), axis=0, return_inverse=True)
+        return Embedding(vectors, vectors.new_tensor(joined_sets(related, equals.ravel())).long())
 
     def targets(self, outputs: Tensor, labels: Tensor | None, positions: NDArray[np.int64]) -> Tensor:
         targets: Tensor = self.classes.new_tensor(positions)[:, None].repeat(1, 2)
@@ -80,7 +83,9 @@ class Embedding(Task):
 
     def _similarities(self, outputs: Tensor, targets: Tensor) -> Tensor:
         similarities: Tensor = _unit(outputs) @ self.gallery.T
-        return similarities.scatter(1, targets[:, 1:], -math.inf) if self.leaves_itself_out else similarities
+        if self.related is None:
+            return similarities
+        return similarities.masked_fill(self.related == self.related[targets[:, 1:]], -math.inf)
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.tasks.base import Answers, ByClass, Task, Weights
+from tintproof.tasks.base import Answers, ByClass, Mistakes, Task, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,18 +59,20 @@ class MultiLabel(Task):
             scores[:, column] = _average_precision(answers[:, label], labels[:, label] == 1, of_each_image)
         return ByClass(classes, scores, labels[:, classes] == 1)
 
+    def mistakes(self, answers: Answers, clean: Answers, labels: Answers | None) -> Mistakes:
+        expected, unwanted = (clean > 0, ~(clean > 0)) if labels is None else (labels == 1, labels == 0)
+        said = answers > 0
+        return Mistakes(*(each.astype(np.int32) for each in (expected, expected & ~said, unwanted & said)))
+
     def further_figures(
         self, answers: Answers, clean: Answers, confidences: Answers, labels: Answers | None, weights: Weights
     ) -> dict[str, NDArray[np.float64]]:
         if labels is None:
             return {}
-        known = labels[0] >= 0
-        said, true = answers[:, known] > 0, labels[:, known] == 1
-        hits, both = weights @ (said & true), weights @ said + weights @ true
-        return {
-            "micro F1": 2 * hits.sum(1) / both.sum(1).clip(min=1),
-            "macro F1": (2 * hits / both.clip(min=1)).sum(1) / (both > 0).sum(1).clip(min=1),
-        }
+        mistakes = self.mistakes(answers, clean, labels)
+        hits_twice, chances = weights @ mistakes.hits_twice, weights @ mistakes.chances
+        macro = (hits_twice / chances.clip(min=1)).sum(1) / (chances > 0).sum(1).clip(min=1)
+        return {"micro F1": mistakes.micro_f1(weights), "macro F1": macro}
 
 
 def _named(labels: list[int], titles: Sequence[str]) -> str:

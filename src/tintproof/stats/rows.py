@@ -1,6 +1,6 @@
 """rows.parquet: one row for each prediction of a run. Every statistic is computed from it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tintproof.duplicates import Signatures, duplicate_sets, from_bytes, linked_sets
+from tintproof.duplicates import Signatures, duplicate_sets, from_bytes, with_groups
 from tintproof.errors import InputError, reason
-from tintproof.report.outcomes import Outcomes
-from tintproof.report.record import SCHEMA_VERSION
-from tintproof.report.statistics import Indices
+from tintproof.stats.intervals import Indices
+from tintproof.stats.outcomes import Floats, Outcomes
 from tintproof.tasks import Answers, Task
 
+SCHEMA_VERSION = 1
 CLEAN = "clean"
 
 SCHEMA = pa.schema(
@@ -29,6 +29,9 @@ SCHEMA = pa.schema(
         "label": pa.int32(),
         "prediction": pa.int32(),
         "confidence": pa.float32(),
+        "margin": pa.float32(),
+        "round": pa.int32(),
+        "extra": pa.bool_(),
         "parameters": pa.list_(pa.float32()),
         "queries": pa.int32(),
         "delta_e": pa.float32(),
@@ -82,17 +85,19 @@ def join_rows(parts: Sequence[Path], path: Path) -> None:
             joined.write_table(read_rows([part]))
 
 
-class RowReader:
-    """Images are numbered in the order of their ids."""
+class Rows:
+    """A run's rows, wherever `read` finds those of an attack. Images are numbered in the order of their ids."""
 
-    def __init__(self, paths: Sequence[Path], task: Task, only: Collection[str] | None = None) -> None:
-        self._paths, self._task = paths, task
+    def __init__(self, read: Callable[[str, list[str]], pa.Table], task: Task) -> None:
+        self._read, self.task = read, task
         self._label, self._answer = ("truth", "answer") if task.answer_shape else ("label", "prediction")
         self._known: dict[bytes, Any] = {}
-        clean = read_rows(paths, ["image_id", self._label, self._answer, "group", "signature", "digest"], CLEAN)
-        if only is not None:
-            clean = clean.filter(pc.is_in(clean["image_id"], pa.array(only, pa.string())))
+        clean = read(CLEAN, ["image_id", self._label, self._answer, "group", "signature", "digest"])
         self.clean = clean.sort_by("image_id").combine_chunks()
+
+    @classmethod
+    def in_file(cls, path: Path, task: Task) -> "Rows":
+        return cls(lambda attack, columns: read_rows([path], columns, attack), task)
 
     @cached_property
     def image_ids(self) -> list[str]:
@@ -105,50 +110,55 @@ class RowReader:
 
     @cached_property
     def units(self) -> Indices:
-        images = np.arange(len(self.clean))
-        copies = images if self.signatures is None else duplicate_sets(self.signatures)
-        groups = _integers(pc.dictionary_encode(self.clean["group"]).combine_chunks().indices.fill_null(-1))
-        # Each image is linked to its set of copies and to its group, which are numbered after the images.
-        links = np.hstack(
-            [[images, len(images) + copies], np.stack([images, 2 * len(images) + groups])[:, groups >= 0]]
-        )
-        units = linked_sets(links, 3 * len(images))[: len(images)]
+        copies = np.arange(len(self.clean)) if self.signatures is None else duplicate_sets(self.signatures)
+        units = with_groups(copies, self.clean["group"].to_pylist())
         # Numbered by their content, so that a bootstrap draws the same images whatever their files are called.
         by_content = np.argsort(_integers(self.clean["digest"].fill_null(0)), kind="stable")
         _, numbers = np.unique(units[by_content], return_index=True)
         return numbers[np.unique(units, return_inverse=True)[1]]
 
-    def outcomes(self, attack: str = CLEAN, shared_draws: bool = False) -> Outcomes:
-        rows = read_rows(self._paths, ["image_id", "trial", self._answer, "confidence", "queries", "delta_e"], attack)
-        places = pc.index_in(rows["image_id"], self.clean["image_id"])
-        rows, images = rows.filter(places.is_valid()), _integers(places.drop_null())
-        trials = _integers(rows["trial"])
+    def outcomes(self, attack: str = CLEAN, shared_draws: bool = False, with_extras: bool = False) -> Outcomes:
+        """Extra images were tried for their class's sake alone, and would bias any figure of all classes."""
+        columns = ["image_id", "trial", self._answer, "confidence", "margin", "queries", "delta_e", "extra"]
+        rows = self._read(attack, columns)
+        rows = rows if with_extras else rows.filter(pc.invert(rows["extra"].fill_null(False)))
+        images, trials = _integers(pc.index_in(rows["image_id"], self.clean["image_id"])), _integers(rows["trial"])
         outcomes = Outcomes(
             images=images,
             units=self.units[images],
             trials=trials,
-            labels=None if self.clean[self._label].null_count else self._answers(self.clean[self._label])[images],
-            clean=self._answers(self.clean[self._answer])[images],
+            labels=None if self._labels is None else self._labels[images],
+            clean=self._clean_answers[images],
             attacked=self._answers(rows[self._answer]),
-            confidences=np.asarray(rows["confidence"], dtype=np.float32),
+            confidences=_floats(rows["confidence"]),
+            margins=_floats(rows["margin"]),
             queries=_integers(rows["queries"].fill_null(0)),
-            distances=np.asarray(rows["delta_e"], dtype=np.float32),
+            distances=_floats(rows["delta_e"]),
+            extras=np.asarray(rows["extra"].fill_null(False), dtype=bool),
             shared_draws=shared_draws,
-            task=self._task,
+            task=self.task,
             known=self._known,
         )
         # The file's order depends on the batch size and the ranks. This one does not.
         return outcomes.take(np.lexsort((images, trials)))
 
+    @cached_property
+    def _labels(self) -> Answers | None:
+        return None if self.clean[self._label].null_count else self._answers(self.clean[self._label])
+
+    @cached_property
+    def _clean_answers(self) -> Answers:
+        return self._answers(self.clean[self._answer])
+
     def _answers(self, column: pa.ChunkedArray) -> Answers:
         """Arrays of different lengths are filled up with -1."""
-        if not self._task.answer_shape:
+        if not self.task.answer_shape:
             return _integers(column)
         lengths = _integers(pc.list_value_length(column))
         is_given = np.arange(lengths.max()) < lengths[:, None]
         answers = np.full(is_given.shape, -1, np.float32)
         answers[is_given] = np.asarray(pc.list_flatten(column))
-        return answers.reshape(len(answers), *self._task.answer_shape)
+        return answers.reshape(len(answers), *self.task.answer_shape)
 
 
 @contextmanager
@@ -164,3 +174,7 @@ def _reading(paths: Sequence[Path]) -> Iterator[None]:
 
 def _integers(column: Any) -> Indices:
     return np.asarray(column, dtype=np.int64)
+
+
+def _floats(column: Any) -> Floats:
+    return np.asarray(column, dtype=np.float32)

@@ -1,30 +1,35 @@
-"""What report.json holds. Rates are fractions, and whatever needs labels is null without them."""
+"""What report.json holds, besides the `stats.figures` that it is built on."""
 
-from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field, model_validator
+from pydantic import Field, computed_field, model_validator
 
+from tintproof.conditions import Conditions, Range
+from tintproof.stats.compare import Change
+from tintproof.stats.figures import (
+    DECISIVE,
+    MEAN,
+    Accuracy,
+    ClassScores,
+    Figure,
+    Finding,
+    Interval,
+    Measured,
+    Randomness,
+    Record,
+    Scope,
+    Scores,
+)
+from tintproof.stats.limits import Limits, decide
 from tintproof.tasks import TASKS
 
-SCHEMA_VERSION = 1
-
-Interval = tuple[float, float]
-Kind = Literal["plausible", "extreme", "search", "measured"]
-Randomness = Literal["none", "per-image", "shared", "estimated"]
 Jpeg = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]  # In base64.
-Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
+Tone = Literal["good", "unclear", "bad"]
 
-# Each figure of `Scores`, with the name of its interval.
-INTERVALS = {
-    "score": "ci95",
-    "drop": "drop_ci95",
-    "relative_drop": "relative_drop_ci95",
-    "flip_rate": "flip_rate_ci95",
-}
+MOST_PORTRAITS = 9  # Up to so many images are shown one by one, without statistics.
 
-# Reports from before there were scopes have only a name and a kind.
+# The first reports have only an attack's name and kind.
 _SCOPES: dict[str, Scope] = {
     **dict.fromkeys(("grayscale", "bgr", "channel-order", "video-range"), "pipeline"),
     "identity": "control",
@@ -32,30 +37,6 @@ _SCOPES: dict[str, Scope] = {
     "extreme": "stress",
     "search": "search",
 }
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Accuracy(Record):
-    """`score` is the task's own, and `ci95` its interval. `accuracy` repeats a share of right answers."""
-
-    images: int
-    score: float | None = None
-    accuracy: float | None = None
-    ci95: Interval | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_a_score(cls, stored: Any) -> Any:
-        """Reports from before there were tasks have only the accuracy."""
-        return {"score": stored.get("accuracy"), **stored} if isinstance(stored, dict) else stored
-
-
-class Figure(Record):
-    value: float
-    ci95: Interval
 
 
 class ClassAccuracy(Accuracy):
@@ -66,36 +47,6 @@ class CleanResult(Accuracy):
     independent: int | None = None  # The images, with copies and each group counted once.
     per_class: list[ClassAccuracy] = Field(repr=False)
     further: dict[str, Figure] = {}  # What else the task measures, such as F1.
-
-
-class Scores(Accuracy):
-    """Drops are paired: clean minus attacked, on the same images. A flip is a changed prediction."""
-
-    drop: float | None = None
-    drop_ci95: Interval | None = None
-    relative_drop: float | None = None
-    relative_drop_ci95: Interval | None = None
-    flip_rate: float
-    flip_rate_ci95: Interval
-
-    @property
-    def harm(self) -> tuple[float, Interval]:
-        """The drop or, without labels, the flip rate."""
-        if self.drop is None or self.drop_ci95 is None:
-            return self.flip_rate, self.flip_rate_ci95
-        return self.drop, self.drop_ci95
-
-
-class ClassScores(Scores):
-    """Without labels, an image's class is its clean prediction."""
-
-    name: str
-
-
-class WeakClass(ClassScores):
-    """The class that an attack most surely harms. Its intervals allow for every class and strength looked at."""
-
-    strength: str | None
 
 
 class Confusion(Record):
@@ -147,7 +98,7 @@ class Step(View):
 
 
 class Portrait(Record):
-    """One of a handful of images, with its answer under every shift."""
+    """One image, with its answer under each of several shifts."""
 
     image_id: str
     label: str | None
@@ -172,32 +123,6 @@ class Histogram(Record):
     blue: list[float]
 
 
-class LevelScores(Scores):
-    label: str
-    position: dict[str, Any]
-    further: dict[str, Figure] = {}
-    tail: float = 0.025  # Less where the audit could stop early, so that the intervals hold wherever it did.
-
-
-class Break(Record):
-    """The level that broke an image with the least change in color, as mean CIEDE2000."""
-
-    image_id: str
-    level: int
-    delta_e: float
-
-
-class SweepResult(Record):
-    levels: list[LevelScores]
-    worst: int
-    neutral: dict[str, float]
-    smallest_breaks: list[Break]
-
-    @property
-    def worst_level(self) -> LevelScores:
-        return self.levels[self.worst]
-
-
 class QueryScores(Scores):
     queries: int
 
@@ -206,22 +131,6 @@ class SearchResult(Record):
     budget: int
     mean_queries: float
     curve: list[QueryScores]
-
-
-class Measured(Scores):
-    """A sweep's own figures are those of its worst level, with intervals for the true worst."""
-
-    name: str
-    kind: Kind
-    scope: Scope
-    tail: float = 0.025
-    sweep: SweepResult | None = Field(None, repr=False)
-    weakest_class: WeakClass | None = Field(None, repr=False)
-
-    @property
-    def parts(self) -> Sequence[Scores]:
-        """Each strength or, without any, the attack itself."""
-        return self.sweep.levels if self.sweep else [self]
 
 
 class AttackResult(Measured):
@@ -233,7 +142,6 @@ class AttackResult(Measured):
     randomness: Randomness
     trials: list[float] | None = Field(repr=False)
     trial_flip_rates: list[float] = Field(repr=False)
-    further: dict[str, Figure] = {}  # Such as F1, or the objects lost.
     spread: Spread | None = None
     search: SearchResult | None = Field(None, repr=False)
     per_class: list[ClassScores] = Field(repr=False)
@@ -247,28 +155,6 @@ class AttackResult(Measured):
         """One of the `further` figures, or zeros if the task has no such."""
         furthers = [level.further for level in self.sweep.levels] if self.sweep else [self.further]
         return [each[name].value if name in each else 0.0 for each in furthers]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_a_scope(cls, stored: Any) -> Any:
-        if not isinstance(stored, dict) or "scope" in stored:
-            return stored
-        scope = _SCOPES.get(str(stored.get("name"))) or _SCOPES.get(str(stored.get("kind")))
-        return stored | {"scope": scope if stored.get("about_color") else "control"}
-
-
-class Finding(Record):
-    """A doubt about the audit itself. After a serious one, its figures say little about color."""
-
-    code: str
-    serious: bool
-    message: str
-    remedy: str
-
-    @property
-    def prevents_passing(self) -> bool:
-        """Whether a run with it could show a model to break, but not to hold."""
-        return self.code in ("mostly-gray", "one-class", "no-color-shift")
 
 
 class PhysicalShift(Record):
@@ -310,6 +196,7 @@ class ModelInfo(Record):
     preprocessing_text: str
     shield: bool
     hardened: bool = False
+    improvement: str | None = None  # What hardening fixed, in a sentence.
     classes: list[str] = Field(repr=False)
 
 
@@ -336,6 +223,8 @@ class Settings(Record):
     device: str
     precision_target: float | None = None
     ranks: int = 1
+    conditions: Conditions | None = None  # None if the attacks were chosen in another way.
+    line: dict[str, float] = {}  # The verdict's limits by scope. The empty name is the one without a scope.
 
 
 class EngineInfo(Record):
@@ -376,6 +265,8 @@ class Verdict(Record):
     details: list[str]
     advice: str
     command: str | None = None
+    asides: list[str] = []  # On the bugs, stress tests and searches, which do not decide it.
+    working_range: dict[str, Range] = {}  # By setting, each changed on its own.
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -383,7 +274,7 @@ class Verdict(Record):
         return f"{self.advice} {self.command}" if self.command else self.advice
 
     @property
-    def tone(self) -> Literal["good", "unclear", "bad"]:
+    def tone(self) -> Tone:
         return "good" if self.outcome == "holds" else "bad" if self.outcome == "breaks" else "unclear"
 
 
@@ -398,7 +289,15 @@ class Figures(Record):
     attacks: dict[str, AttackResult]
     field: FieldInfo | None = None
     portraits: list[Portrait] = []  # Only where there are too few images for statistics.
+    showcase: Portrait | None = Field(None, repr=False)  # Its first step is the worst condition.
+    # For a hardened model that does not hold: narrower conditions, under which an audit of its own proved it to.
+    holds_under: Conditions | None = None
     provenance: Provenance
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return _with_todays_keys(stored)
 
     @property
     def labeled(self) -> bool:
@@ -407,3 +306,102 @@ class Figures(Record):
     @property
     def score_name(self) -> str:
         return TASKS[self.task].score_name
+
+    @property
+    def line(self) -> Limits:
+        """What the verdict holds the model to."""
+        return Limits.on_harm(self.provenance.settings.line, self.labeled)
+
+    @property
+    def decisive(self) -> dict[str, AttackResult]:
+        return self.within(*DECISIVE)
+
+    @property
+    def mean(self) -> AttackResult | None:
+        """The attack whose score is the mean over the conditions."""
+        return self.attacks.get(MEAN)
+
+    def within(self, *scopes: Scope) -> dict[str, AttackResult]:
+        return {key: result for scope in scopes for key, result in self.attacks.items() if result.scope == scope}
+
+
+def _with_todays_keys(stored: Any) -> Any:
+    """Fill in what earlier releases did not store, from what they did."""
+    if isinstance(stored, list):
+        return [_with_todays_keys(each) for each in stored]
+    if not isinstance(stored, dict):
+        return stored
+    record = {key: _with_todays_keys(value) for key, value in stored.items()}
+    if "accuracy" in record and "ci95" in record:
+        record.setdefault("score", record["accuracy"])
+    if "about_color" in record and "scope" not in record:
+        scope = _SCOPES.get(str(record.get("name"))) or _SCOPES.get(str(record.get("kind")))
+        record["scope"] = scope if record["about_color"] else "control"
+    if "about_color" in record and "weak_classes" not in record and (weakest := record.get("weakest_class")):
+        for part in (record.get("sweep") or {}).get("levels", [record]):
+            if part.get("label") == weakest.get("strength"):
+                part["weak_classes"] = [weakest]
+    return record
+
+
+class Summary(NamedTuple):
+    """What leads a page that is not an audit's."""
+
+    tone: Tone
+    headline: str
+    details: list[str]
+    advice: str
+    command: str | None = None
+
+
+class Retest(Record):
+    """An image that broke the first model, and what the second makes of it under the same shift."""
+
+    condition: str
+    example: Example
+    after: View
+    is_fixed: bool
+
+
+class Changes(Record):
+    """All that a comparison of two runs measured."""
+
+    before: Provenance = Field(repr=False)
+    after: Provenance = Field(repr=False)
+    images: int
+    measure: Literal["accuracy", "score", "flip_rate"]
+    score_name: str = "accuracy"
+    clean: Change | None
+    clean_per_class: dict[str, Change] = Field(repr=False)
+    # How often the two models disagree on clean images. None if their classes differ.
+    clean_answers_changed: float | None
+    clean_answers_changed_ci95: Interval | None
+    # A sweep has each model at its own worst strength, as in an audit. Its strengths are also given one by one.
+    attacks: dict[str, Change]
+    levels: dict[str, dict[str, Change]] = Field(repr=False)
+    # After minus before, for what else the task measures under each attack, as means over its strengths.
+    further: dict[str, dict[str, float]] = Field(repr=False)
+    unpaired: list[str]
+    verdicts: tuple[Verdict, Verdict] = Field(repr=False)
+    retests: list[Retest] = Field(repr=False)
+
+    def tone_of(self, change: Change) -> Tone:
+        """Good or bad only if the interval excludes zero."""
+        low, high = change.joint_ci95
+        harm = (low, high) if self.measure == "flip_rate" else (-high, -low)
+        return "bad" if decide(harm, 0) == "failed" else "good" if harm[1] < 0 else "unclear"
+
+    def conditions_of(self, key: str) -> dict[str, Change]:
+        levels = {f"{key} at {label}": change for label, change in self.levels.get(key, {}).items()}
+        return levels or {key: self.attacks[key]}
+
+    def conditions_that(self, tone: Tone) -> dict[str, Change]:
+        """Every attack and strength with this tone, from the largest change down."""
+        found = [
+            each for key in self.attacks for each in self.conditions_of(key).items() if self.tone_of(each[1]) == tone
+        ]
+        return dict(sorted(found, key=lambda item: -abs(item[1].change)))
+
+    @property
+    def costliest_classes(self) -> dict[str, Change]:
+        return dict(sorted(self.clean_per_class.items(), key=lambda item: (item[1].change, item[1].ci95[1])))

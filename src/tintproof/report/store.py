@@ -1,16 +1,19 @@
-"""The run folder: what it holds, and reading it back."""
+"""The run folder: what it holds, reading it back, and a copy that is safe to hand to someone else."""
 
 import hashlib
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from tintproof.errors import InputError
-from tintproof.report.page import report_page
-from tintproof.report.record import SCHEMA_VERSION, Figures
+from tintproof.report.html import report_page
 from tintproof.report.result import Report
-from tintproof.report.rows import RowReader
-from tintproof.runtime.files import PathLike, is_signed
+from tintproof.report.schema import AttackResult, Figures, Invocation, Provenance
+from tintproof.runtime.files import PathLike, is_signed, public_name
 from tintproof.runtime.output_folders import FolderFormat, finish_interrupted_write
 from tintproof.runtime.reading import read_stored
+from tintproof.stats.rows import CLEAN, SCHEMA, SCHEMA_VERSION, Rows, read_rows, write_rows
 from tintproof.tasks import TASKS
 
 REPORT, ROWS, PAGE, COMPARISON_PAGE = "report.json", "rows.parquet", "report.html", "compare.html"
@@ -62,10 +65,10 @@ def rows_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def open_rows(run: PathLike, report: Report) -> RowReader:
+def open_rows(run: PathLike, report: Report) -> Rows:
     """The rows that this report was scored from, and no others."""
     path = run_folder(run) / ROWS
-    rows = RowReader([path], TASKS[report.task])
+    rows = Rows.in_file(path, TASKS[report.task])
     digest = report.provenance.rows_sha256
     if not (rows_digest(path) == digest if digest else _give_the_figures(rows, report)):
         raise InputError(f"{path} is from another run than the {REPORT} beside it. Restore it, or audit again.")
@@ -78,7 +81,7 @@ def require_own_rows(run: PathLike, report: Report) -> None:
         open_rows(run, report)
 
 
-def _give_the_figures(rows: RowReader, report: Report) -> bool:
+def _give_the_figures(rows: Rows, report: Report) -> bool:
     """For reports that are older than the digest."""
     clean = rows.outcomes()
     if clean.image_count != report.images or (report.labeled and clean.right.mean() != report.clean.accuracy):
@@ -88,3 +91,46 @@ def _give_the_figures(rows: RowReader, report: Report) -> bool:
         if [trial.flipped.mean() for _, trial in outcomes.split_by(outcomes.trials)] != result.trial_flip_rates:
             return False
     return True
+
+
+def hashed_id(image_id: str) -> str:
+    """File names may name patients or customers. Their hashes still pair two runs."""
+    return hashlib.blake2b(image_id.encode(), digest_size=10).hexdigest()
+
+
+def publish_run(run: Path, folder: Path) -> None:
+    """Its figures, without pictures, file names or paths."""
+    report = load_report(run)
+    reader, rows = open_rows(run, report), read_rows([run / ROWS])
+    places = pc.index_in(rows["image_id"], reader.clean["image_id"])
+    units = pa.array(reader.units.astype(str)).take(places)
+    columns = dict(zip(rows.column_names, rows.columns, strict=True)) | {
+        "image_id": pa.array(list(map(hashed_id, reader.image_ids))).take(places),
+        "group": pc.if_else(pc.equal(rows["attack"], CLEAN), units, None),
+        "signature": pa.nulls(len(rows), pa.binary()),
+    }
+    folder.mkdir(parents=True)
+    write_rows(pa.table(columns, schema=SCHEMA), folder / ROWS)
+    provenance = _without_paths(report.provenance).model_copy(update={"rows_sha256": rows_digest(folder / ROWS)})
+    attacks = {key: _without_images(result) for key, result in report.attacks.items()}
+    field = report.field and report.field.model_copy(
+        update={"source": public_name(report.field.source), "pictures": None}
+    )
+    changes = {"attacks": attacks, "field": field, "provenance": provenance, "showcase": None}
+    write_report(Report.of(report.model_copy(update={**changes, "portraits": []})), folder)
+
+
+def _without_images(result: AttackResult) -> AttackResult:
+    sweep = result.sweep
+    if sweep:
+        breaks = [each.model_copy(update={"image_id": hashed_id(each.image_id)}) for each in sweep.smallest_breaks]
+        sweep = sweep.model_copy(update={"smallest_breaks": breaks})
+    return result.model_copy(update={"examples": [], "sweep": sweep})
+
+
+def _without_paths(provenance: Provenance) -> Provenance:
+    model = provenance.model.model_copy(update={"name": public_name(provenance.model.name)})
+    data = provenance.data.model_copy(
+        update={"source": public_name(provenance.data.source), "unreadable": {}, "hashed_ids": True}
+    )
+    return provenance.model_copy(update={"model": model, "data": data, "invocation": Invocation()})

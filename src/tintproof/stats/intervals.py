@@ -1,12 +1,11 @@
-"""95% intervals for rates and paired differences, where rows may share an image or a matrix.
+"""95% intervals for rates, other scores and paired differences, where rows may share an image or a matrix.
 
 docs/statistics.md gives the method, and benchmarks/interval_coverage.py checks it by simulation.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +17,12 @@ Indices = NDArray[np.int64]
 
 TAIL = 0.025  # The chance that the truth lies beyond each end of an interval.
 
-# A run that may stop early has several chances to be wrong, which share that one. The last look gets most of it.
-_LAST_LOOKS_SHARE = 0.6
 # A few matrices are far worse than the rest, and a sample that lacks them also looks steady. Student's t misses
 # that by a term in 1/n. This is a little more than an exponential distribution needs.
 _SKEW_ALLOWANCE = 7
+_BOOTSTRAP_SAMPLES = 200
+# mAP is too high on few images, and a bootstrap shows only part of that.
+_BIAS_ALLOWANCE = 3
 
 
 class Estimate(NamedTuple):
@@ -76,25 +76,40 @@ def rate(hits: Hits, design: Design) -> Estimate:
     """Clopper-Pearson at the effective sample size (Korn and Graubard, 1998)."""
     share = float(hits.mean())
     size = _effective_size(hits.astype(float), share, design)
-    successes, failures = share * size, (1 - share) * size
-    low = betaincinv(successes, failures + 1, design.tail) if share > 0 else 0.0
-    high = betaincinv(successes + 1, failures, 1 - design.tail) if share < 1 else 1.0
-    return Estimate(share, float(low), float(high))
+    return Estimate(share, *map(float, clopper_pearson(share, size, design.tail)))
 
 
 def difference(first: Hits, second: Hits, design: Design) -> Estimate:
-    """The paired `first - second`, from the intervals of the two ways to disagree (Zou and Donner, 2008)."""
+    """The paired `first - second`."""
     only_first, only_second = first & ~second, second & ~first
-    plus, minus = rate(only_first, design), rate(only_second, design)
     correlation = _correlation(only_first.astype(float), only_second.astype(float), design)
+    return Estimate(*map(float, _mover(rate(only_first, design), rate(only_second, design), correlation)))
 
-    def combined(one: float, other: float) -> float:
-        return math.sqrt(max(0.0, one**2 + other**2 - 2 * correlation * one * other))
 
-    value = plus.value - minus.value
-    low = value - combined(plus.value - plus.low, minus.high - minus.value)
-    high = value + combined(plus.high - plus.value, minus.value - minus.low)
-    return Estimate(value, max(-1.0, low), min(1.0, high))
+def net_losses(lost: Values, gained: Values, sizes: Values, tail: float | Values) -> tuple[Values, Values, Values]:
+    """`difference` for many samples at once, from their shares of rows lost and gained: value, low and high."""
+    plus, minus = ((each, *clopper_pearson(each, sizes, tail)) for each in (lost, gained))
+    odds = lost * gained / ((1 - lost) * (1 - gained)).clip(min=1e-12)
+    return _mover(plus, minus, -np.sqrt(odds.clip(max=1)))
+
+
+def clopper_pearson(share: Any, size: Any, tail: Any) -> tuple[Any, Any]:
+    successes, failures = share * size, (1 - share) * size
+    low = np.where(share > 0, betaincinv(successes, failures + 1, tail), 0.0)
+    return low, np.where(share < 1, betaincinv(successes + 1, failures, 1 - tail), 1.0)
+
+
+def _mover(plus: tuple[Any, ...], minus: tuple[Any, ...], correlation: Any) -> tuple[Any, Any, Any]:
+    """A difference's interval from those of its two terms (Zou and Donner, 2008)."""
+
+    def combined(one: Any, other: Any) -> Any:
+        return np.sqrt(np.maximum(0.0, one**2 + other**2 - 2 * correlation * one * other))
+
+    (first, first_low, first_high), (second, second_low, second_high) = plus, minus
+    value = first - second
+    low = value - combined(first - first_low, second_high - second)
+    high = value + combined(first_high - first, second - second_low)
+    return value, np.maximum(-1.0, low), np.minimum(1.0, high)
 
 
 def relative_drop(clean: Hits, attacked: Hits, design: Design) -> Estimate | None:
@@ -111,11 +126,78 @@ def relative_drop(clean: Hits, attacked: Hits, design: Design) -> Estimate | Non
     return Estimate(ratio, low, min(1.0, high))
 
 
-def tail_at_look(looks: Sequence[int], images: int) -> float:
-    """The tail for an interval at one of several looks, so that it holds whichever look the data stops it at."""
-    if len(looks) == 1:
-        return TAIL
-    return TAIL * (_LAST_LOOKS_SHARE if images >= looks[-1] else (1 - _LAST_LOOKS_SHARE) / (len(looks) - 1))
+def resampling_weights(design: Design) -> Values:
+    """`(1 + samples, rows)`: the rows as they are, and then how often each sample holds each.
+
+    They follow from the design alone, so two scores on the same rows are paired. Shared matrices are resampled too.
+    """
+    random, weights = np.random.default_rng(0), np.ones((1 + _BOOTSTRAP_SAMPLES, len(design.images.members)))
+    for groups in filter(None, (design.images, design.matrices)):
+        counts = random.multinomial(groups.count, np.full(groups.count, 1 / groups.count), _BOOTSTRAP_SAMPLES)
+        weights[1:] *= counts[:, groups.members]
+    return weights
+
+
+def from_samples(samples: Values, images: int, tail: float, least: float = 0, counts_failures: bool = True) -> Estimate:
+    """Student's t on the samples' deviation, which unlike their percentiles serves for any tail.
+
+    A bootstrap sees only what happened. So there is also room for the failures that so many images could have missed.
+    """
+    value, others = float(np.nan_to_num(samples[0])), samples[1:][np.isfinite(samples[1:])]
+    deviation = float(others.std()) if len(others) > 1 else 1.0
+    unseen = 1 - tail ** (1 / max(1, images)) if counts_failures else 0
+    reach = math.hypot(-stdtrit(max(1, images - 1), tail) * deviation, unseen)
+    bias = _BIAS_ALLOWANCE * (float(others.mean()) - value) if len(others) else 0.0
+    low, high = value - reach - max(0.0, bias), value + reach - min(0.0, bias)
+    return Estimate(value, max(min(least, value), low), min(max(1, value), high))
+
+
+@dataclass(frozen=True)
+class Proportion:
+    """The share of rows that are right."""
+
+    hits: Hits
+
+    @property
+    def value(self) -> float:
+        return float(self.hits.mean())
+
+    def estimate(self, design: Design) -> Estimate:
+        return rate(self.hits, design)
+
+    def minus(self, other: Any, design: Design) -> Estimate:
+        return difference(self.hits, other.hits, design)
+
+    def relative_drop_to(self, other: Any, design: Design) -> Estimate | None:
+        return relative_drop(self.hits, other.hits, design)
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """A score on the rows, and then on each bootstrap sample of them. `images` are the independent ones behind it."""
+
+    samples: Values
+    images: int
+
+    @property
+    def value(self) -> float:
+        return float(np.nan_to_num(self.samples[0]))
+
+    def estimate(self, design: Design) -> Estimate:
+        return from_samples(self.samples, self.images, design.tail)
+
+    def minus(self, other: Any, design: Design) -> Estimate:
+        return from_samples(self.samples - other.samples, self.images, design.tail, least=-1)
+
+    def relative_drop_to(self, other: Any, design: Design) -> Estimate | None:
+        if not self.value:
+            return None
+        drops = 1 - other.samples / np.where(self.samples > 0, self.samples, np.nan)
+        return from_samples(drops, self.images, design.tail, least=-1)
+
+
+# Either kind gives its interval, and that of a paired difference to one of its kind.
+Score = Proportion | Resampled
 
 
 def images_needed(images: int, value: float, interval: tuple[float, float], limit: float) -> int | None:

@@ -10,27 +10,29 @@ from typing import Any, Literal
 import pyarrow as pa
 from pydantic import BaseModel
 
-from tintproof.auditing.tally import Tally
+from tintproof.auditing.pictures import Tally
 from tintproof.errors import InputError, differences
 from tintproof.models.engines import Tuning
-from tintproof.report.rows import read_rows, write_rows
-from tintproof.report.run_folder import RUN_FOLDER
+from tintproof.report.store import RUN_FOLDER
 from tintproof.runtime.files import atomic_file, draft_of, in_the_way, is_signed
-from tintproof.runtime.reading import read_stored
+from tintproof.runtime.progress import Progress
+from tintproof.runtime.reading import read_json, read_stored
+from tintproof.stats.rows import read_rows, write_rows
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FOLDER, STATE = ".progress", "state.json"
 
 
 class State(BaseModel):
     """A file of rows counts only once `parts` includes it, so a kill between two writes loses nothing else."""
 
-    format_version: Literal[1, 2]
+    format_version: Literal[3]
     settings: dict[str, Any]
     batch_size: int
     tuning: Tuning
     seconds: float = 0
     parts: int = 0
+    round: int = 0  # The latest that has begun. Its rows may be incomplete.
     tally: Tally = Tally()
 
 
@@ -53,11 +55,15 @@ class Journal:
         RUN_FOLDER.require_writable(self._out, overwrite or unfinished)
         return overwrite or unfinished
 
-    def earlier(self) -> State | None:
+    def earlier(self, progress: Progress) -> State | None:
         """The state that an interrupted audit left."""
-        if not (self._folder / STATE).exists():
+        if not (path := self._folder / STATE).exists():
             return None
-        state = read_stored(self._folder / STATE, State, "Start over with --overwrite alone.", FORMAT_VERSION)
+        remedy = "Start over with --overwrite alone."
+        if read_json(path, remedy).get("format_version") in range(1, FORMAT_VERSION):
+            progress.note("The interrupted audit is from an earlier release, so it starts again.")
+            return None
+        state = read_stored(path, State, remedy, FORMAT_VERSION)
         for part in self.parts(state):
             read_rows([part])
         return state

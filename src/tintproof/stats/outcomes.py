@@ -4,18 +4,37 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.report.bootstrap import resampling_weights
-from tintproof.report.statistics import TAIL, Design, Hits, Indices
-from tintproof.report.task_scores import Resampled, Score, Share
+from tintproof.stats.intervals import (
+    TAIL,
+    Design,
+    Hits,
+    Indices,
+    Proportion,
+    Resampled,
+    Score,
+    Values,
+    resampling_weights,
+)
 from tintproof.tasks import CLASSIFICATION, Answers, Task
-from tintproof.tasks.base import ByClass
+from tintproof.tasks.base import ByClass, Mistakes
 
 Floats = NDArray[np.float32]
+
+
+class ClassEntries(NamedTuple):
+    """An entry for each row and each class that it has a part in, with how right it is there, in 0..1."""
+
+    rows: Indices
+    classes: Indices
+    before: Values
+    after: Values
+    is_changed: Hits
+    is_member: Hits  # Otherwise the row has a part only by naming the class wrongly.
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,8 @@ class Outcomes:
     queries: Indices
     distances: Floats  # NaN unless the attack broke the image.
     confidences: Floats | None = None
+    margins: Floats | None = None
+    extras: Hits | None = None  # The rows that are there for their class alone.
     shared_draws: bool = False
     tail: float = TAIL
     task: Task = CLASSIFICATION
@@ -77,6 +98,28 @@ class Outcomes:
     def right_when_clean(self) -> Hits:
         return self.task.keeps(self.clean, self.classes)
 
+    @cached_property
+    def mistakes(self) -> tuple[Mistakes, Mistakes]:
+        """Clean and attacked, where an image can have several classes."""
+        clean, attacked = (self.task.mistakes(each, self.clean, self.labels) for each in (self.clean, self.attacked))
+        return clean, attacked
+
+    def class_entries(self) -> ClassEntries | None:
+        """None where there are no classes, as for an embedding without labels."""
+        if self.has_one_class_each:
+            rows = np.arange(len(self.images))
+            before, after = self.right_when_clean.astype(float), self.right.astype(float)
+            return ClassEntries(rows, self.classes, before, after, self.flipped, np.ones(len(rows), bool))
+        if not self.task.answer_shape:
+            return None
+        clean, attacked = self.mistakes
+        at = rows, classes = np.nonzero(clean.chances + attacked.chances)
+        before, after = (
+            np.where(each.chances[at] > 0, each.hits_twice[at] / each.chances[at].clip(min=1), 1.0)
+            for each in self.mistakes
+        )
+        return ClassEntries(rows, classes, before, after, before != after, clean.expected[at] > 0)
+
     def take(self, rows: Indices) -> "Outcomes":
         columns: dict[str, Any] = {
             name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)
@@ -101,6 +144,9 @@ class Outcomes:
                 )
                 yield label, replace(members, of_one_class=(own, when_clean))
 
+    def without_extras(self) -> "Outcomes":
+        return self if self.extras is None or not self.extras.any() else self.take(np.flatnonzero(~self.extras))
+
     def best_guess(self) -> "Outcomes":
         """Of an estimated shift's trials, the first is the estimate itself."""
         return self.take(np.flatnonzero(self.trials == 0))
@@ -111,7 +157,7 @@ class Outcomes:
 
     def _scored(self, answers: Answers) -> Score:
         if not self.task.answer_shape:
-            return Share(self.task.keeps(answers, self.classes))
+            return Proportion(self.task.keeps(answers, self.classes))
         scores = self._class_scores(answers).scores
         with np.errstate(invalid="ignore"):
             return Resampled(np.nansum(scores, 1) / np.isfinite(scores).sum(1), self.design.images.count)

@@ -1,21 +1,26 @@
 """Reports and comparisons as self-contained HTML pages."""
 
 import html
+from typing import get_args
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tintproof.errors import typed
-from tintproof.report import figures
-from tintproof.report.changes import Comparison, summary_of_change
-from tintproof.report.charts import Axis, Curve, histogram_lines, level_of, search_curve, sweep_curve
-from tintproof.report.portraits import along_sweeps, condition_of, mildest_flip
-from tintproof.report.record import AttackResult, ClassScores, Figures, Verdict
-from tintproof.report.tolerance import tone_of
-from tintproof.report.verdict import SCOPE_TITLES, by_scope
-from tintproof.report.wording import field_shift
+from tintproof.report import wording
+from tintproof.report.charts import Axis, Curve, histogram_lines, search_curve, sweep_curve
+from tintproof.report.portraits import along_sweeps, mildest_flip, under_step
+from tintproof.report.schema import AttackResult, Changes, Figures, Verdict
+from tintproof.report.summary import summary_of_change
+from tintproof.report.verdict import tone_of
+from tintproof.stats.figures import DECISIVE, ClassScores, Condition, Scope, conditions_in
 from tintproof.tasks import TASKS
 
-_MOST_OPENED = 4
+_SCOPE_TITLES: dict[Scope, str] = {
+    "pipeline": "Bugs in software",
+    "stress": "Stress tests",
+    "search": "Searches for the worst shift",
+    "control": "Controls that are not about color",
+}
 _MOST_CLASSES = 10
 _MOST_COMPARED_CLASSES = 30
 
@@ -27,14 +32,23 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(
-    capitalized=figures.capitalized,
-    points=figures.points,
-    percent=figures.percent,
-    span=figures.span,
-    counted=figures.count,
+    capitalized=wording.capitalized,
+    points=wording.points,
+    percent=wording.percent,
+    span=wording.span,
+    counted=wording.count,
     setting=typed,
 )
-_templates.globals.update(tone_of=tone_of, level_of=level_of, histogram_lines=histogram_lines, field_shift=field_shift)
+_templates.globals.update(
+    tone_of=tone_of,
+    histogram_lines=histogram_lines,
+    field_shift=wording.field_shift,
+    caption=wording.caption,
+    under=wording.under,
+    under_step=under_step,
+    along_sweeps=along_sweeps,
+    mildest_flip=mildest_flip,
+)
 
 
 def render(template: str, **values: object) -> str:
@@ -49,37 +63,45 @@ def in_a_frame(page: str) -> str:
 
 def report_page(report: Figures, verdict: Verdict) -> str:
     if report.portraits:
-        helpers = {"along_sweeps": along_sweeps, "condition_of": condition_of, "mildest_flip": mildest_flip}
-        return render("portraits.html", report=report, verdict=verdict, **helpers)
-    groups, results = by_scope(report), report.attacks.items()
-    closeups = {key: _hardest_hit(result) for group in groups.values() for key, result in _worst_first(group)}
+        return render("portraits.html", report=report, verdict=verdict)
+    results = report.within(*get_args(Scope))
+    decisive = _worst_first(report, *DECISIVE)
+    others = {title: group for scope, title in _SCOPE_TITLES.items() if (group := _worst_first(report, scope))}
+    beside = [each for group in others.values() for each in group]
+    closeups = {each.key: _hardest_hit(results[each.key]) for each in (*decisive, *beside)}
     shift = report.field.shift if report.field and not report.field.other_differences else None
-    sweeps = [sweep_curve(key, result, result.sweep, shift) for key, result in results if result.sweep]
-    searches = [search_curve(key, result) for key, result in results if result.search and result.search.budget > 2]
-    intervals = [report.clean.ci95 or (0, 0), *(level_of(result)[1] for _, result in results)]
-    # An attack's own sample may be easier or harder than all images, and mAP is higher on fewer.
-    unshifted = {
-        key: each.score + each.drop for key, each in results if each.score is not None and each.drop is not None
-    }
+    sweeps = [
+        sweep_curve(key, result.sweep, report.clean.score, shift)
+        for key, result in results.items()
+        if result.sweep and len(result.sweep.neutral) <= 2 and (result.named or result.scope in DECISIVE)
+    ]
+    searches = [
+        search_curve(key, result)
+        for key, result in results.items()
+        if result.named and result.search and result.search.budget > 2
+    ]
+    limits = {each.key: limit for each in decisive for limit in report.line.shares_for(each.key, each.result).values()}
     return render(
         "report.html",
         report=report,
         task=TASKS[report.task],
         verdict=verdict,
-        groups={SCOPE_TITLES[name]: group for name, group in groups.items()},
-        unshifted=unshifted,
-        axis=Axis.around(intervals, *unshifted.values()),
+        decisive=decisive,
+        limits=limits,
+        axis=Axis.around((each.harm[1] for each in decisive), 0, *limits.values()),
+        others=others,
+        others_axis=Axis.around((each.harm[1] for each in beside), 0),
+        conditions=conditions_in(results),
         sweeps=sweeps,
         sweep_axis=_shared_axis(sweeps),
         searches=searches,
         search_axis=_shared_axis(searches),
         closeups=closeups,
         class_axes={key: Axis.around((each.harm[1] for each in classes), 0) for key, classes in closeups.items()},
-        opened=closeups if len(closeups) <= _MOST_OPENED else [_worst_first(group)[0][0] for group in groups.values()],
     )
 
 
-def comparison_page(comparison: Comparison, note: str = "") -> str:
+def comparison_page(comparison: Changes, note: str = "") -> str:
     changes = [*filter(None, [comparison.clean]), *comparison.attacks.values()]
     classes = list(comparison.costliest_classes.items())[:_MOST_COMPARED_CLASSES]
     worse = comparison.conditions_that("bad")
@@ -96,8 +118,10 @@ def comparison_page(comparison: Comparison, note: str = "") -> str:
     )
 
 
-def _worst_first(group: dict[str, AttackResult]) -> list[tuple[str, AttackResult]]:
-    return sorted(group.items(), key=lambda item: -item[1].harm[1][0])
+def _worst_first(report: Figures, *scopes: Scope) -> list[Condition]:
+    """Each attack at its worst strength."""
+    worst = [Condition.worst_of(key, result) for key, result in report.within(*scopes).items()]
+    return sorted(worst, key=lambda each: (each.result.scope != "field", -each.harm[0]))
 
 
 def _shared_axis(curves: list[Curve]) -> Axis | None:
