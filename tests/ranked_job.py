@@ -8,7 +8,7 @@ from pathlib import Path
 from toys import COLORS, PLAIN, Gains, color_model
 
 import tintproof
-from tintproof.auditing import run
+from tintproof.auditing import runner
 from tintproof.defense import loop as training_loop
 
 ATTACKS = ["ccp-fixed", "ccp-variable", "hue:images=12", "mix-search:eps=0.3,images=7", "universal-mix:images=9"]
@@ -52,7 +52,7 @@ def everything(data, out):
 
 
 if __name__ == "__main__":
-    run.SECONDS_BETWEEN_SAVES = training_loop.SECONDS_BETWEEN_CHECKPOINTS = 0
+    runner.SECONDS_BETWEEN_SAVES = training_loop.SECONDS_BETWEEN_CHECKPOINTS = 0
     job, data, out = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     if job == "die-auditing":
         audit(data, out / "audit", progress=Dying(0))  # The first stage has no unit for it, and is saved.

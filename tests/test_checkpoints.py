@@ -24,7 +24,7 @@ from torchvision.transforms import v2
 from toys import COLORS, PLAIN, ChannelMeans, accuracy, read_rows, seeded_network, small_network
 
 from tintproof import InputError, audit, load_model
-from tintproof.auditing import run
+from tintproof.auditing import runner
 from tintproof.models import hub
 
 IMAGES = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -208,7 +208,7 @@ class Net(toys.ChannelMeans):
 def test_files_of_one_name_are_different_modules_and_an_edit_ends_a_run(colors, tmp_path, monkeypatch):
     first, second = write_factory(tmp_path / "a", 1), write_factory(tmp_path / "b", -1)
     assert torch.equal(first(IMAGES), -second(IMAGES))
-    monkeypatch.setattr(run, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(runner, "SECONDS_BETWEEN_SAVES", 0)
     interrupt(first, colors, tmp_path / "run", attacks="bgr", after=20)
     with pytest.raises(InputError, match="code was"):
         audit(write_factory(tmp_path / "a", -10), colors, tmp_path / "run", attacks="bgr", resume=True)

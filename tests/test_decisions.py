@@ -35,9 +35,10 @@ def sweep(strengths, name="exposure", setting="stops", neutral=0, **changes):
 
 def report(*attacks, available=1000, findings=()):
     data = STORED.provenance.data.model_copy(update={"available": available})
-    clean = CleanResult(images=1000, accuracy=0.9, ci95=(0.88, 0.92), per_class=[])
+    clean = CleanResult(images=1000, score=0.9, accuracy=0.9, ci95=(0.88, 0.92), per_class=[])
     changes = {"attacks": {each.name: each for each in attacks}, "findings": list(findings), "clean": clean}
-    provenance = STORED.provenance.model_copy(update={"data": data})
+    settings = STORED.provenance.settings.model_copy(update={"line": {"": 0.02}})
+    provenance = STORED.provenance.model_copy(update={"data": data, "settings": settings})
     return Report.of(STORED.model_copy(update=changes | {"images": 1000, "provenance": provenance}))
 
 
@@ -77,29 +78,59 @@ def test_a_floor_is_held_against_the_lowest_end():
 
 def test_the_range_ends_before_the_first_strength_that_costs_too_much():
     verdict = report(sweep({-2: GOOD, -1: BAD, 1: GOOD, 2: GOOD})).verdict
-    assert verdict.headline == "Holds from 0 to +2 stops. Breaks at one stop too dark: accuracy falls from 90% to 80%."
-    assert report(sweep({-2: BAD, -1: UNCLEAR, 1: GOOD})).verdict.headline.startswith("Seems to hold within one stop.")
+    assert verdict.headline == "Breaks at one stop too dark: accuracy falls from 90.0% to 80.0%."
+    assert verdict.details == [
+        "It holds from 0 to +2 stops.",
+        "Worst case: it loses 10.0 points (6.0 to 14.0) at one stop too dark. The limit is 2 points.",
+    ]
+    assert report(sweep({-2: BAD, -1: UNCLEAR, 1: GOOD})).verdict.details[0] == "It seems to hold within one stop."
 
 
-@pytest.mark.parametrize(("times", "ending"), [(2, "to 80%."), (3, "; cat becomes dog.")])
+def test_a_model_that_holds_is_told_its_worst_loss_and_the_bound_on_all():
+    verdict = report(sweep({-1: (0.008, 0, 0.012), 1: (0, -0.01, 0.019, 200)})).verdict
+    worst = "it loses 0.8 points (0.0 to 1.2) at one stop too dark. No condition can cost more than 1.9."
+    assert (verdict.outcome, worst in verdict.details[0]) == ("holds", True)
+
+
+@pytest.mark.parametrize(("times", "ending"), [(2, "to 80.0%."), (3, "; cat becomes dog.")])
 def test_a_confusion_is_named_from_three_times_on(times, ending):
     confusion = Confusion(before="cat", after="dog", times=times)
     assert report(sweep({1: BAD}, confusion=confusion)).verdict.headline.endswith(ending)
 
 
-def test_exposure_leads_unless_something_else_is_twice_as_bad():
-    fine = sweep({5: GOOD}, "hue", "degrees")
-    for gamma, first, second in (((0.15, 0.11, 0.2), "too bright", "gamma 2"), (WORSE, "gamma 2", "too bright")):
-        verdict = report(sweep({1: BAD}), sweep({2: gamma}, "gamma", "power", 1), fine).verdict
-        (also,) = (line for line in verdict.details if line.startswith("It also breaks"))
-        assert (first in verdict.headline, second in also, "hue" in also) == (True, True, False)
+def test_the_largest_proved_loss_leads():
+    unproved = sweep({15: (0.5, 0.01, 0.9, 10)}, "hue", "degrees")
+    verdict = report(sweep({1: BAD}), sweep({2: WORSE}, "gamma", "power", 1), unproved).verdict
+    assert verdict.headline.startswith("Breaks with a darker tone curve (gamma 2)")
+
+
+def with_a_class(*figures, unseen=0):
+    result = sweep({1: GOOD, 2: GOOD})
+    weak = WeakClass(name="lime", strength="+2", unseen=unseen, **scores(*figures))
+    result.sweep.levels[1] = result.sweep.levels[1].model_copy(update={"weak_classes": [weak]})
+    return report(result)
 
 
 def test_one_class_that_collapses_breaks_it_where_it_does():
-    weak = WeakClass(name="lime", strength="+2", **scores(0.8, 0.5, 0.9, 12))
-    audited = report(sweep({1: GOOD, 2: GOOD}, weakest_class=weak))
-    assert "Breaks for the class lime (12 images) at 2 stops too bright" in audited.verdict.headline
-    assert [gate(audited, max_drop=limit).outcome for limit in ("2%", "6%", "9%")] == ["failed", "undecided", "passed"]
+    audited = with_a_class(0.75, 0.5, 0.9, 12)
+    assert audited.verdict.headline == "Breaks for the class lime at 2 stops too bright: it loses 75% of 12 images."
+    assert audited.verdict.working_range == {"stops": (0, 1)}
+    outcomes = [gate(audited, max_drop=limit).outcome for limit in ("12%", "13%", "19%", "23%")]
+    assert outcomes == ["failed", "undecided", "passed", "passed"]
+    assert [gate(audited, max_drop=limit).uncleared_classes for limit in ("19%", "23%")] == [["lime"], []]
+
+
+@pytest.mark.parametrize(
+    ("figures", "unseen", "outcome"),
+    [
+        ((0.25, 0, 0.6, 12), 0, "undecided"),
+        ((0.2, 0, 0.6, 15), 0, "holds"),
+        ((0.5, 0, 0.9, 4), 0, "holds"),
+        ((0, -0.3, 0.3, 12), 1, "undecided"),
+    ],
+)
+def test_a_class_is_excused_only_with_all_of_its_images_in_and_no_sign_of_collapse(figures, unseen, outcome):
+    assert with_a_class(*figures, unseen=unseen).verdict.outcome == outcome
 
 
 def test_more_images_are_advised_only_if_the_open_strength_left_some_unused():
@@ -108,7 +139,7 @@ def test_more_images_are_advised_only_if_the_open_strength_left_some_unused():
     verdict = report(sweep(strengths)).verdict
     # It reaches 3 points up, and has 1 to spare: nine times the images, and a tenth more.
     assert verdict.advice.startswith("About 9,900 images")
-    assert "camera=4%" in verdict.command
+    assert verdict.command is None
 
 
 def test_a_serious_finding_outranks_a_break_and_the_field():

@@ -6,8 +6,8 @@ import pytest
 from toys import COLORS, PLAIN, ChannelMeans, lamp_model, read_rows, write_color_folders, write_lamp_folders
 
 from tintproof import InputError, Progress, audit, compare, load_data, load_model, load_report
-from tintproof.auditing import journal
-from tintproof.auditing import run as running
+from tintproof.auditing import resume as journal
+from tintproof.auditing import runner
 
 ATTACKS = ["ccp-fixed", "hue:images=12", "mix-search:eps=0.3,images=7", "universal-mix:images=9"]
 
@@ -27,7 +27,7 @@ class Counting(Progress):
 
 @pytest.fixture(autouse=True)
 def save_after_every_unit(monkeypatch):
-    monkeypatch.setattr(running, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(runner, "SECONDS_BETWEEN_SAVES", 0)
 
 
 def figures(run):
@@ -56,7 +56,7 @@ def test_an_interrupted_audit_resumes_to_the_same_report(model, colors, tmp_path
 def test_an_audit_that_stops_early_resumes_to_the_same_decisions(tmp_path):
     data = write_lamp_folders(tmp_path / "data", 350)
     audit(lamp_model(), data, tmp_path / "whole", suite="camera", batch_size=16)
-    for resume, after in ((False, 7000), (True, 400)):
+    for resume, after in ((False, 7000), (True, 1200)):
         interrupt(
             lamp_model(),
             data,

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from interval_coverage import PROTOCOLS, World, coverage
+from interval_coverage import HARMS, PROTOCOLS, World, bootstrap_coverage, coverage, simulated_audit, tagger_sample
 from scipy.stats import beta, binomtest, t
 
 from tintproof.stats.figures import AttackSpec, Strength
-from tintproof.stats.intervals import Design, difference, images_needed, rate, relative_drop, tail_at_look
+from tintproof.stats.intervals import Design, difference, images_needed, net_losses, rate, relative_drop
 from tintproof.stats.outcomes import Outcomes
-from tintproof.stats.scores import measure
+from tintproof.stats.scores import Scorer
 
 
 def first(count, total):
@@ -119,7 +119,8 @@ def test_images_needed_go_by_the_end_of_the_interval_that_faces_the_limit():
 
 @pytest.mark.parametrize("looks", [(200,), (200, 400), (200, 400, 800, 1600)])
 def test_the_looks_share_one_error_rate(looks):
-    assert sum(tail_at_look(looks, images) for images in looks) == pytest.approx(0.025)
+    spec = AttackSpec("any", "", "plausible", "camera", {}, "none", looks)
+    assert sum(spec.tail_at(images) for images in looks) == pytest.approx(0.025)
 
 
 def test_the_worst_strengths_interval_reaches_as_low_as_any_strengths():
@@ -127,7 +128,35 @@ def test_the_worst_strengths_interval_reaches_as_low_as_any_strengths():
     answers = np.r_[first(80, 400), first(3, 20)].astype(int)  # 20% wrong of many, and 15% of a few.
     outcomes = Outcomes(images, images, trials, 0 * images, 0 * images, answers, 0 * images, 0 * images)
     spec = AttackSpec("any", "", "plausible", "camera", {}, "none", (400,), (Strength("a", {}), Strength("b", {})))
-    result = measure(spec, outcomes, ["right", "wrong"])
+    result = Scorer(outcomes.take(np.arange(400)), ["right", "wrong"]).measure("any", spec, outcomes)
     assert (result.sweep.worst, result.accuracy) == (0, 0.8)
     assert result.ci95[0] == pytest.approx(binomtest(17, 20).proportion_ci().low)
     assert result.ci95[1] == pytest.approx(binomtest(320, 400).proportion_ci(0.975).high)
+
+
+def test_many_small_samples_at_once_get_the_paired_interval_of_each():
+    cases = np.array([(0, 0, 20), (10, 0, 14), (30, 5, 60), (3, 9, 200)])
+    together = np.transpose(net_losses(cases[:, 0] / cases[:, 2], cases[:, 1] / cases[:, 2], cases[:, 2], 0.025))
+    for (lost, gained, total), estimate in zip(cases, together, strict=True):
+        alone = difference(first(lost, total), first(gained, total)[::-1], Design(np.arange(total)))
+        assert tuple(estimate) == pytest.approx(alone)
+
+
+def test_maps_interval_covers_the_truth_though_few_images_flatter_it():
+    ((score, drop, bias),) = bootstrap_coverage(tagger_sample, [25], repeats=100)
+    assert (min(score, drop) >= 0.93, bias > 0.03) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("world", "outcomes"),
+    [
+        ("No condition costs anything", {"passed"}),
+        ("The same, and margins do not show it", {"undecided"}),
+        ("Most cost 2 points, and one 15", {"failed"}),
+        ("One costs a class of 3% half of its images", {"undecided", "failed"}),
+    ],
+)
+def test_a_simulated_audit_passes_only_what_is_within_the_limit(world, outcomes):
+    """A few of the runs that benchmarks/interval_coverage.py makes."""
+    random = np.random.default_rng(1)
+    assert {simulated_audit(HARMS[world], 1000, random).outcome for _ in range(3)} <= outcomes

@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
@@ -48,11 +49,28 @@ def test_a_run_opens_whole_and_pairs_with_a_new_one(v1):
     assert [change.change for change in compare(v1 / "run", v1 / "new").attacks.values()] == [0, 0, 0]
 
 
-def test_an_unfinished_audit_resumes(v1, monkeypatch):
+@pytest.mark.parametrize(
+    ("version", "note"),
+    [
+        ("v1", "The interrupted audit is from an earlier release, so it starts again."),
+        ("v2", "The interrupted audit is from an earlier release, so it starts again."),
+        ("v3", "Resuming the interrupted audit."),
+    ],
+)
+def test_an_unfinished_audit_resumes_or_says_that_it_starts_again(v1, tmp_path, monkeypatch, version, note):
+    run = shutil.copytree(Path(__file__).parent / "stored" / version / "unfinished-run", tmp_path / "unfinished")
     monkeypatch.setattr(progress := Progress(), "note", (notes := []).append)
-    resumed = audit(color_model(), v1 / "images", v1 / "unfinished-run", resume=True, progress=progress, **AUDIT)
-    assert "Resuming the interrupted audit." in notes
+    resumed = audit(color_model(), v1 / "images", run, resume=True, progress=progress, **AUDIT)
+    assert note in notes
     assert resumed.attacks["ccp-fixed"].trials == load_report(v1 / "run").attacks["ccp-fixed"].trials
+    assert not (run / ".progress").exists()
+
+
+def test_broken_images_are_found_by_their_strength_in_rows_with_the_first_columns_alone(v1):
+    audit(color_model(), v1 / "images", v1 / "new", attacks="hue:degrees=5/120")
+    first_columns = pq.read_schema(v1 / "run/rows.parquet").names
+    pq.write_table(pq.read_table(v1 / "new/rows.parquet", columns=first_columns), v1 / "new/rows.parquet")
+    assert [len(load_report(v1 / "new").broken("hue:degrees=5/120", each)) for each in ("+5°", "+120°")] == [0, 9]
 
 
 def test_a_model_folder_gives_its_old_logits(v1):
@@ -68,13 +86,6 @@ def test_a_checkpoint_resumes(v1, monkeypatch):
     assert "Resuming the network from step 3 of 6." in notes
     assert not torch.equal(resumed.network.gain, torch.ones(3))
     assert json.loads((v1 / "unfinished-model/tintproof.json").read_bytes())["provenance"]["network"]["flip"]
-
-
-def test_version_2_of_an_unfinished_audit_resumes(v1, v2, monkeypatch):
-    monkeypatch.setattr(progress := Progress(), "note", (notes := []).append)
-    resumed = audit(color_model(), v1 / "images", v2 / "unfinished-run", resume=True, progress=progress, **AUDIT)
-    assert "Resuming the interrupted audit." in notes
-    assert resumed.attacks["ccp-fixed"].trials == load_report(v1 / "run").attacks["ccp-fixed"].trials
 
 
 def test_version_2_of_a_model_folder_gives_its_old_logits(v1, v2):

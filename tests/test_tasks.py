@@ -61,7 +61,7 @@ def test_multi_label_scores_are_scikit_learns(tmp_path):
     losses = average_precision_score(marks, clean, average=None) - average_precision_score(marks, swapped, average=None)
     assert {each.name: each.drop for each in result.per_class} == pytest.approx(dict(zip(COLORS, losses, strict=True)))
     assert tintproof.gate(tmp_path / "run", max_drop="5%").outcome == "failed"
-    assert "mAP under each shift" in (tmp_path / "run/report.html").read_text()
+    assert "Points of mAP lost" in (tmp_path / "run/report.html").read_text()
 
 
 def test_a_bootstrap_sample_scores_as_its_repeated_images_do():
@@ -280,7 +280,7 @@ def test_a_multi_label_answer_names_what_it_lost_and_is_as_sure_as_its_closest_c
 
 def test_a_search_is_told_in_changed_answers_where_it_cannot_seek_the_worst_map():
     report = tintproof.audit(tagger(), tintproof.load_data(lamps(), classes=COLORS), attacks="ccp-worst")
-    assert f"{report.attacks['ccp-worst'].flip_rate:.1%} of the answers change" in report.verdict.details[-1]
+    assert f"{report.attacks['ccp-worst'].flip_rate:.1%} of the answers change" in report.verdict.asides[-1]
 
 
 class Brightness(nn.Module):

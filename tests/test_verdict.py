@@ -1,13 +1,14 @@
 """The verdict is about light and cameras, leads with where the model works, and gives no pass without evidence."""
 
-import importlib
 import json
+import math
+import re
 import shlex
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from interval_coverage import sweep_coverage
 from toys import COLORS, PLAIN, ChannelMeans, lamp_model, read_rows, tinted, write_color_folders, write_lamp_folders
 
 from tintproof import audit, compare, gate, load_data, load_model
@@ -27,24 +28,40 @@ def primaries(per_class, names=COLORS):
 def test_a_model_for_which_color_is_the_label_holds_and_stops_early(model):
     report = audit(model, primaries(1000))
     assert report.verdict.outcome == "holds"
-    assert "from 3000 K to 10000 K and within 2 stops" in report.verdict.headline
-    assert "If your code swaps red and blue, you lose 6" in " ".join(report.verdict.details)
-    assert (report.images, report.attacks["exposure"].images) == (3000, 400)
-    outcomes = [gate(report, max_drop=f"{scope}=2%").outcome for scope in ("camera", "pipeline", "plausible")]
-    assert outcomes == ["passed", "failed", "failed"]
+    assert report.verdict.headline == "Holds under everyday conditions: from 3000 K to 10000 K and within 2 stops."
+    assert report.verdict.asides[0].startswith("If your code swaps red and blue, it loses 6")
+    assert (report.images, report.attacks["exposure"].images) == (3000, 160)
+    outcomes = [gate(report, max_drop=f"{scope}5%").outcome for scope in ("", "camera=", "pipeline=", "plausible=")]
+    assert outcomes == ["passed", "passed", "failed", "failed"]
+    assert report.metrics["conditions/mean_score"] == report.attacks["combined"].score > 0.99
+
+
+def test_a_limit_without_a_scope_covers_what_was_named_and_is_the_verdicts_line(model):
+    data = primaries(200)
+    named = audit(model, data, suite="camera", attacks="bgr")
+    assert (named.verdict.outcome, gate(named, max_drop="5%").outcome) == ("holds", "failed")
+    assert named.verdict.command.endswith("max_drop='camera=5%')")
+    assert gate(audit(model, data, suite="quick"), max_drop="5%").outcome == "failed"
+    strict = audit(model, data, suite="camera", max_drop="0.2%").verdict
+    assert (strict.outcome, strict.command) == ("undecided", None)
+    assert "The limit is 0.2 points." in " ".join(strict.details)
 
 
 def test_the_first_lines_say_where_it_fails_and_what_to_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_lamp_folders(tmp_path / "my photos", 60)
-    lines = cli("audit", *LAMP, "my photos", "--out", "run", "--suite", "camera").splitlines()
-    lead = " ".join(" ".join(lines[:5]).split())
-    assert "Breaks at 2 stops too" in lead
-    assert "from 100% to 50%" in lead
-    (command,) = (shlex.split(line) for line in lines[:5] if "tintproof harden" in line)
+    lines = cli("audit", *LAMP, "my photos", "--out", "run").splitlines()
+    lead = " ".join(" ".join(lines[:2]).split())
+    assert lead.startswith("Breaks at 2 stops too dark: accuracy falls from 100.0% to 50.0%")
+    assert sum(math.ceil(max(1, len(line)) / 80) for line in lines) <= 24
+    (command,) = (shlex.split(line) for line in lines[:12] if "tintproof harden" in line)
     assert command[2:4] == ["toys:Lamp", "my photos"]
-    assert (command[-4:], set(LAMP) <= set(command)) == (["--from", "run", "--out", "run-hardened"], True)
-    assert max(len(line) for line in lines if line.startswith((" ", "Attack")) and "tintproof" not in line) <= 80
+    assert (" ".join(command[-6:]), set(LAMP) <= set(command)) == (
+        "--from run --conditions everyday --out run-hardened",
+        True,
+    )
+    table = cli("audit", *LAMP, "my photos", "--out", "run", "--table", "--overwrite")
+    assert re.search(r"exposure -2 stops +100.0 +50.0 +50.0 ", table)
     assert json.loads((tmp_path / "run/report.json").read_text())["verdict"]["outcome"] == "breaks"
 
 
@@ -132,8 +149,8 @@ def test_advice_names_the_sample_when_that_and_not_the_data_is_the_limit(model):
     data = primaries(200)
     assert "exposure:images=600" in audit(model, data, attacks="exposure:images=50").verdict.command
     small = audit(model, data.take(range(50)), attacks="exposure")
-    assert "images could settle it" in small.verdict.advice
-    assert gate(small, max_drop=small.verdict.command.split("'")[1])
+    assert (small.verdict.advice, small.verdict.command) == ("About 80 images could settle it.", None)
+    assert audit(model, data.take(range(80)), attacks="exposure").verdict.outcome == "holds"
 
 
 def test_limits_keep_an_audit_going_until_they_are_decided(model):
@@ -144,22 +161,41 @@ def test_limits_keep_an_audit_going_until_they_are_decided(model):
 
 def test_a_named_attack_keeps_its_full_budget_beside_a_suite(model):
     report = audit(model, primaries(500), suite="standard", attacks=["gamma", "bgr"])
-    assert [report.attacks[key].images for key in ("gamma", "bgr", "grayscale")] == [1000, 1500, 400]
+    assert [report.attacks[key].images for key in ("gamma", "bgr", "grayscale")] == [1000, 1500, 640]
 
 
-def test_passes_go_to_the_worst_strength_once_a_model_breaks(tmp_path):
-    report = audit(lamp_model(), write_lamp_folders(tmp_path / "data", 650), tmp_path / "run", suite="camera")
-    counts = [level.images for result in report.attacks.values() for level in result.sweep.levels]
-    assert (sorted(counts)[len(counts) // 2], counts.count(800), max(counts)) == (200, 1, 800)
-    assert {row["strength"] for row in read_rows(tmp_path / "run") if row["attack"] == "gamma"} >= {
-        "power 0.5",
-        "power 2",
-    }
+@pytest.fixture
+def large_images(monkeypatch):
+    """A first look then has ten images, as at 224 pixels."""
+    monkeypatch.setattr("tintproof.auditing.spec._PIXELS_AT_A_FIRST_LOOK", 10 * 8 * 8)
 
 
-@pytest.mark.parametrize("drops", [[0.1] * 14, [0.02] * 14, [0, 0, 0.01, 0.03]])
-def test_the_interval_for_the_worst_strength_covers_the_truth_with_early_stopping(drops):
-    assert sweep_coverage(drops, images=1600, repeats=60) >= 0.93
+def test_margins_find_the_worst_condition_before_any_answer_has_changed(tmp_path, large_images):
+    def fades_with_hue(images):
+        """Only the brightest tenth of the red images turn, and only at the largest turn of hue."""
+        red, green, blue = images.mean((2, 3)).unbind(1)
+        return torch.stack([red - 2.35 * (green - blue).relu() - (images[:, 2, 0, 0] > 0.09) * 0.2, green, blue], 1)
+
+    model = load_model(fades_with_hue, preprocessing=PLAIN, classes=COLORS)
+    report = audit(model, primaries(300), tmp_path, suite="camera", conditions="hue=-15..15,gamma=0.9..1.1,stops=-1..0")
+    counts = Counter((row["attack"], row["strength"]) for row in read_rows(tmp_path))
+    assert (report.verdict.outcome, counts["hue", "+15°"], report.attacks["hue"].images) == ("breaks", 900, 900)
+    assert max(counts[name, label] for name, label in (("hue", "-15°"), ("hue", "-5°"), ("gamma", "power 1.1"))) <= 20
+
+
+def test_the_headlines_figures_add_up_with_the_clean_score(tmp_path):
+    def often_wrong(images):
+        return lamp_model()(images) * (1 - 2 * (images[:, :1, 0, 0] > images[:, :1, 0, 1] + 0.1))
+
+    model = load_model(often_wrong, preprocessing=PLAIN, classes="dim,bright")
+    for count in (300, 1500):
+        report = audit(
+            model, write_lamp_folders(tmp_path / str(count), count), suite="camera", conditions="stops=-2..0"
+        )
+        before, after = map(float, re.search(r"from (\S+)% to (?:about )?([\d.]+)%", report.verdict.headline).groups())
+        loss = float(re.search(r"it loses (\S+) points", report.verdict.details[1])[1])
+        assert (before, before - after) == pytest.approx((100 * report.clean.score, loss), abs=0.11)
+        assert ("about" in report.verdict.headline, before < 95) == (count == 1500, True)
 
 
 class FailsInTheDark(ChannelMeans):
@@ -187,13 +223,12 @@ def test_compare_takes_the_worst_strength_and_joins_on_ids(model, tmp_path):
     assert summary_of_change(comparison).headline == "The model got worse under exposure at -2 stops."
 
 
-def test_images_too_few_to_clear_a_model_are_not_spent_on_trying(model, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("tintproof.auditing.audit"), "_LARGE_IMAGE", 0)
-    report = audit(model, primaries(40))
+def test_images_too_few_to_clear_a_model_are_not_spent_on_trying(model, large_images):
+    report = audit(model, primaries(20))
     assert report.verdict.outcome == "undecided"
-    assert (report.images, report.attacks["exposure"].images) == (120, 25)
+    assert (report.images, min(level.images for level in report.attacks["hue"].sweep.levels)) == (60, 10)
     assert "could settle it" in report.verdict.advice
-    assert len(report.attacks["ccp-fixed"].trial_flip_rates) <= 50 == report.attacks["ccp-fixed"].images
+    assert 30 <= len(report.attacks["ccp-fixed"].trial_flip_rates) <= 80
 
 
 def test_a_few_images_do_not_prove_that_a_model_holds_only_at_neutral():
@@ -201,4 +236,7 @@ def test_a_few_images_do_not_prove_that_a_model_holds_only_at_neutral():
     pixels = np.broadcast_to(levels[:, None, None, None] + [10, 0, -10], (12, 8, 8, 3)).astype(np.uint8)
     data = load_data((pixels, (levels > 128).astype(int)), classes=["dim", "bright"])
     report = audit(lamp_model(), data, attacks="exposure:stops=2")
-    assert report.verdict.headline.startswith("Undecided. Seems to hold only at the right exposure.")
+    assert (report.verdict.outcome, report.verdict.details[0]) == (
+        "undecided",
+        "It seems to hold only at the right exposure.",
+    )

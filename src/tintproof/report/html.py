@@ -66,14 +66,15 @@ def report_page(report: Figures, verdict: Verdict) -> str:
         return render("portraits.html", report=report, verdict=verdict)
     results = report.within(*get_args(Scope))
     decisive = _worst_first(report, *DECISIVE)
+    telling = [each for each in decisive if each.is_telling]
     others = {title: group for scope, title in _SCOPE_TITLES.items() if (group := _worst_first(report, scope))}
     beside = [each for group in others.values() for each in group]
-    closeups = {each.key: _hardest_hit(results[each.key]) for each in (*decisive, *beside)}
+    closeups = {each.key: _hardest_hit(results[each.key]) for each in (*telling, *beside) if each.is_telling}
     shift = report.field.shift if report.field and not report.field.other_differences else None
     sweeps = [
         sweep_curve(key, result.sweep, report.clean.score, shift)
         for key, result in results.items()
-        if result.sweep and len(result.sweep.neutral) <= 2 and (result.named or result.scope in DECISIVE)
+        if result.sweep and len(result.sweep.neutral) <= 2 and _has_a_curve(key, result)
     ]
     searches = [
         search_curve(key, result)
@@ -86,9 +87,10 @@ def report_page(report: Figures, verdict: Verdict) -> str:
         report=report,
         task=TASKS[report.task],
         verdict=verdict,
-        decisive=decisive,
+        decisive=telling,
+        set_aside=[each for each in decisive if not each.is_telling],
         limits=limits,
-        axis=Axis.around((each.harm[1] for each in decisive), 0, *limits.values()),
+        axis=Axis.around((each.harm[1] for each in telling), 0, *limits.values()),
         others=others,
         others_axis=Axis.around((each.harm[1] for each in beside), 0),
         conditions=conditions_in(results),
@@ -122,6 +124,11 @@ def _worst_first(report: Figures, *scopes: Scope) -> list[Condition]:
     """Each attack at its worst strength."""
     worst = [Condition.worst_of(key, result) for key, result in report.within(*scopes).items()]
     return sorted(worst, key=lambda each: (each.result.scope != "field", -each.harm[0]))
+
+
+def _has_a_curve(key: str, result: AttackResult) -> bool:
+    is_measured = all(each.is_telling for each in conditions_in({key: result}))
+    return is_measured and (result.named or result.scope in DECISIVE)
 
 
 def _shared_axis(curves: list[Curve]) -> Axis | None:

@@ -138,7 +138,7 @@ def _cell(value: float | None, interval: Interval | None, signed: bool = False, 
 
 def _spread(report: Figures, key: str) -> Text | None:
     result = report.attacks[key]
-    if (spread := result.spread) is None:
+    if (spread := result.spread) is None or not result.named:
         return None
     line = (
         f"{key}, {len(result.trial_flip_rates)} trials of {spread.images_per_trial:,.0f} images: "

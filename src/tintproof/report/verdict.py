@@ -139,9 +139,12 @@ def _where_it_works(report: Figures, decision: Decision) -> list[str]:
     found = _working_range(report)
     if not found.ranges or any(finding.prevents_passing for finding in decision.findings):
         return []
-    is_proved = found.inside and all(outcome_of(report.line.on_condition(each)) == "passed" for each in found.inside)
-    one_at_a_time = ", one change at a time" if sum(low < high for low, high in found.ranges.values()) > 1 else ""
-    return [f"It {'holds' if is_proved else 'seems to hold'} {wording.extent(found.ranges)}{one_at_a_time}."]
+    changes = sum(low < high for low, high in found.ranges.values())
+    where = wording.extent(found.ranges) + (", one change at a time" if changes > 1 else "")
+    if found.inside and all(outcome_of(report.line.on_condition(each)) == "passed" for each in found.inside):
+        return [f"It holds {where}."]
+    fewest = min((each.scores.images for each in found.edges), default=report.images)
+    return [f"{f'On {fewest} images, it' if fewest < report.images else 'It'} seems to hold {where}."]
 
 
 def _failure(report: Figures, camera: Results) -> str:
@@ -211,7 +214,8 @@ def _mean(report: Figures) -> list[str]:
     if report.clean.score is None or mean.drop is None or mean.drop_ci95 is None:
         return [f"Mean over the conditions: {_cost(mean, mean.harm)}."]
     scores = f"{report.score_name} {_score_under(report, mean)}, against {percent(report.clean.score)} clean"
-    return [f"Mean over the conditions: {scores}, a loss of {points(mean.drop)} points ({span(mean.drop_ci95)})."]
+    change = f"{points(-mean.drop, signed=True)} points ({span((-mean.drop_ci95[1], -mean.drop_ci95[0]), signed=True)})"
+    return [f"Mean over the conditions: {scores}, a change of {change}."]
 
 
 def _cost(scores: Scores, harm: tuple[float, Interval]) -> str:
@@ -304,23 +308,21 @@ def _reaches(measured: Mapping[str, float], condition: Condition) -> bool:
 
 
 def _asides(report: Figures) -> Iterator[str]:
-    if pipeline := report.within("pipeline"):
-        swaps = {key: result for key, result in pipeline.items() if result.name == "bgr"}
-        worst = _surest(swaps or pipeline)
-        yield f"If your code {wording.bug(worst)}, {_cost(worst.scores, worst.harm)}."
-    if stress := report.within("stress"):
-        worst = _surest(stress)
-        yield f"Under the stress test {worst.key}, which no camera makes, {_cost(worst.scores, worst.harm)}."
-    if searches := report.within("search"):
+    pipeline, searches = report.within("pipeline"), report.within("search")
+    if TASKS[report.task].answer_shape:
         # A search stops at an image's first changed answer, which says little of how far mAP could fall.
-        if TASKS[report.task].answer_shape:
-            searches = {key: each.model_copy(update={"drop": None}) for key, each in searches.items()}
-        worst = _surest(searches)
-        yield f"If someone can choose the colors, as {worst.key} does, {_cost(worst.scores, worst.harm)}."
+        searches = {key: each.model_copy(update={"drop": None}) for key, each in searches.items()}
+    if bug := _surest({key: result for key, result in pipeline.items() if result.name == "bgr"} or pipeline):
+        yield f"If your code {wording.bug(bug)}, {_cost(bug.scores, bug.harm)}."
+    if stress := _surest(report.within("stress")):
+        yield f"Under the stress test {stress.key}, which no camera makes, {_cost(stress.scores, stress.harm)}."
+    if search := _surest(searches):
+        yield f"If someone can choose the colors, as {search.key} does, {_cost(search.scores, search.harm)}."
     if not report.labeled:
         yield "These images have no labels, so this counts changed answers and not wrong ones."
 
 
-def _surest(results: Results) -> Condition:
+def _surest(results: Results) -> Condition | None:
     """By the interval's lower end. The largest estimate is often just the noisiest."""
-    return Condition.worst_of(*max(results.items(), key=lambda item: item[1].harm[1][0]))
+    worst_of_each = (Condition.worst_of(key, result) for key, result in results.items())
+    return max((each for each in worst_of_each if each.is_telling), key=lambda each: each.harm[1][0], default=None)

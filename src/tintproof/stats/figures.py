@@ -24,6 +24,7 @@ INTERVALS = {
     "flip_rate": "flip_rate_ci95",
 }
 
+_FEWEST_TO_SHOW = 30
 # A run that may stop early has several chances to be wrong, which share one error rate. The last gets most of it.
 _LAST_LOOKS_SHARE = 0.6
 
@@ -192,6 +193,11 @@ class Condition(NamedTuple):
         value, (low, high) = self.scores.harm
         is_picked = self.result.sweep and self.result.sweep.worst == self.number
         return value, (self.result.harm[1][0] if is_picked else low, high)
+
+    @property
+    def is_telling(self) -> bool:
+        """False where the audit set it aside after a few images, which proved no harm."""
+        return self.result.named or self.scores.images >= _FEWEST_TO_SHOW or self.harm[1][0] > 0
 
     @classmethod
     def worst_of(cls, key: str, result: Measured) -> "Condition":
