@@ -257,10 +257,8 @@ def verdicts(repeats: int) -> float:
             *(simulated_audit(harms, 1000, random) for _ in range(repeats // 10)), strict=True
         )
         shares = [np.mean(np.array(outcomes) == each) for each in ("passed", "undecided", "failed")]
-        print(
-            f"| {name} | {' | '.join(f'{each:.0%}' for each in (*shares, np.mean(covered)))} | {np.mean(passes):,.0f} |",
-            flush=True,
-        )
+        cells = " | ".join(f"{each:.0%}" for each in (*shares, np.mean(covered)))
+        print(f"| {name} | {cells} | {np.mean(passes):,.0f} |", flush=True)
         lowest = min(lowest, float(np.mean(covered)))
     return lowest
 

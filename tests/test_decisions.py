@@ -64,8 +64,8 @@ def test_a_strength_that_is_not_the_worst_can_keep_it_open():
     assert (check.ci95, check.images) == ((0, 0.03), 200)
 
 
-def test_a_check_counts_the_fewest_images_among_the_strengths_that_are_open():
-    audited = report(sweep({-2: (*UNCLEAR, 800), -1: (*UNCLEAR, 400), 1: (*GOOD, 200)}))
+def test_a_check_counts_the_most_images_among_the_strengths_that_are_open():
+    audited = report(sweep({-2: (0.012, 0, 0.015, 800), -1: (*UNCLEAR, 400), 1: (*UNCLEAR, 200)}))
     assert [gate(audited, max_drop=limit).checks[0].images for limit in ("2%", "5%")] == [400, 800]
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import re
 import shlex
 
 import numpy as np
@@ -15,6 +16,7 @@ from test_training import StopAt
 from torch import nn
 from toys import COLORS, PLAIN, Lamp, lamp_model, shielded, small_network, write_color_folders, write_lamp_folders
 
+import tintproof
 from tintproof import (
     InputError,
     NoSafeModel,
@@ -111,14 +113,37 @@ def test_a_later_audit_recognizes_the_training_images_and_does_not_send_it_in_ci
     model = load_model(function, folder)
     seen, unseen = (audit(model, lamps, attacks="exposure:stops=-9", split=split) for split in ("train", "test"))
     assert ([finding.code for finding in seen.findings], unseen.findings) == (["seen-in-training"], [])
-    assert (unseen.verdict.outcome, "gate" in unseen.verdict.command) == ("breaks", True)
+    assert (unseen.verdict.outcome, unseen.verdict.command) == ("breaks", None)
+
+
+def test_a_model_that_still_breaks_is_told_what_was_fixed_where_it_holds_and_what_is_left(fixed, tmp_path):
+    model, data = load_model(fixed[0], fixed[2]), write_lamp_folders(tmp_path, 100, seed=7)
+    report = audit(model, data, suite="camera", conditions="stops=-8..2,noise=0")
+    told = r"Hardening raised its accuracy .* from 50% to \d+%\. It holds .*\. It still breaks .* too dark"
+    assert re.match(told, report.verdict.headline)
+    assert -8 < report.holds_under.stops[0] <= report.holds_under.stops[1] <= 2
+    assert eval(report.verdict.command, {"tintproof": tintproof, "model": model, "data": data}).verdict.outcome == "holds"
+
+
+def test_it_takes_its_conditions_and_limit_from_the_audit_and_hands_them_on(lamps, tmp_path, briefly):
+    audit(lamp_model(), lamps, tmp_path / "run", conditions="stops=-3..0", max_drop="camera=8%")
+    result = harden(lamp_model(), lamps, out=tmp_path / "m", from_run=tmp_path / "run", method="shield")
+    assert result.audit_keywords == {"conditions": "stops=-3..0", "max_drop": "8%"}
+    assert list(result.comparison.levels["exposure"]) == ["-3 stops", "-2 stops", "-1 stops"]
+    assert "white-balance" not in result.comparison.attacks
+
+
+def test_without_splits_a_later_audit_takes_the_held_out_images_alone(tmp_path, briefly):
+    data = write_lamp_folders(tmp_path / "photos", 100)
+    result = harden(lamp_model(), data, out=tmp_path / "m", method="shield", conditions="stops=-1..0")
+    assert audit(result.model, data, attacks="identity").images == result.comparison.images == 40
 
 
 def test_hardening_again_builds_on_the_front_end_that_is_there(fixed, lamps, tmp_path, briefly):
     first = fixed[1].model
     with pytest.raises(InputError, match="hardened already"):
         harden(first, out=tmp_path / "none")
-    again = harden(first, lamps, out=tmp_path / "m", method="shield", augment=EXPOSURE, max_clean_drop="20%")
+    again = harden(first, lamps, out=tmp_path / "m", method="shield", augment=EXPOSURE, max_clean_drop="20%", recipe={"learning_rate": 1e-5})
     assert again.comparison.attacks[EXPOSURE].after > 0.75
     both = harden(first, lamps, out=tmp_path / "both", method="shield", augment="bgr", max_clean_drop="45%").model
     assert same(FrontEnd.of(both.shield).corrector, first.shield)
@@ -198,7 +223,7 @@ def test_a_refusal_writes_nothing_exits_with_1_and_offers_the_trade(cli, eager, 
     assert "points of clean accuracy to win" in " ".join(output.split())
     assert not (tmp_path / "m").exists()
     (command,) = (shlex.split(line) for line in output.splitlines() if "tintproof harden" in line)
-    assert "Audit it" in cli(*command[1:])
+    assert "Audit and gate it" in cli(*command[1:])
 
 
 def test_a_model_that_nothing_hurts_is_left_alone(model, colors, tmp_path):

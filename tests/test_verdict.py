@@ -43,7 +43,7 @@ def test_a_limit_without_a_scope_covers_what_was_named_and_is_the_verdicts_line(
     assert named.verdict.command.endswith("max_drop='camera=5%')")
     assert gate(audit(model, data, suite="quick"), max_drop="5%").outcome == "failed"
     strict = audit(model, data, suite="camera", max_drop="0.2%").verdict
-    assert (strict.outcome, strict.command) == ("undecided", None)
+    assert (strict.outcome, "max_drop" in (strict.command or "")) == ("undecided", False)
     assert "The limit is 0.2 points." in " ".join(strict.details)
 
 
@@ -172,9 +172,10 @@ def large_images(monkeypatch):
 
 def test_margins_find_the_worst_condition_before_any_answer_has_changed(tmp_path, large_images):
     def fades_with_hue(images):
-        """Only the brightest tenth of the red images turn, and only at the largest turn of hue."""
+        """Only a turn of 15° takes the lead of some red images, though any turn that way shortens it."""
         red, green, blue = images.mean((2, 3)).unbind(1)
-        return torch.stack([red - 2.35 * (green - blue).relu() - (images[:, 2, 0, 0] > 0.09) * 0.2, green, blue], 1)
+        is_fragile = images[:, 2, 0, 0] > 0.08
+        return torch.stack([red - (green - blue).relu() * torch.where(is_fragile, 4, 2) * (red > green), green, blue], 1)
 
     model = load_model(fades_with_hue, preprocessing=PLAIN, classes=COLORS)
     report = audit(model, primaries(300), tmp_path, suite="camera", conditions="hue=-15..15,gamma=0.9..1.1,stops=-1..0")

@@ -61,9 +61,10 @@ class Conditions:
             raise InputError(f"noise must be between 0 and {_MOST_NOISE}, not {self.noise:g}")
 
     def __str__(self) -> str:
-        """The shortest text that `read_conditions` turns into these."""
-        spellings = [[name, *self._changes_to(preset)] for name, preset in PRESETS.items()]
-        return min(map(",".join, [*spellings, self._changes_to(NEUTRAL)]), key=len)
+        """The text with the fewest parts that `read_conditions` turns into these. A preset that covers them is best."""
+        presets = sorted(PRESETS.items(), key=lambda item: not item[1].covers(self))
+        spellings = [[name, *self._changes_to(preset)] for name, preset in presets]
+        return ",".join(min([self._changes_to(NEUTRAL), *spellings], key=len))
 
     @property
     def ranges(self) -> dict[str, Range]:

@@ -211,9 +211,8 @@ class Evaluator:
         plan, attack = self._spec.plans[key], self._attacks[key]
         level = plan.levels[number] if plan.levels else None
         # Every strength gets the same draws, so that only the strength differs.
-        draws = Draws.keyed(
-            self._spec.seed, attack.name, 0 if level else plan.trials(self._spec.seed, number, ids), ids
-        )
+        trials = 0 if level else plan.trials(self._spec.seed, number, ids)
+        draws = Draws.keyed(self._spec.seed, plan.attack.name, trials, ids)
         proposal = attack.propose(clean.pixels, clean.targets, self._targets[key], draws, level)
         pixels = attack.render(clean.pixels, proposal.parameters)
         with torch.no_grad():

@@ -35,7 +35,7 @@ _IMAGES_PER_MATRIX = 16
 # The default suite's first look at a strength takes this many pixels, so that large images cost no more than small.
 _PIXELS_AT_A_FIRST_LOOK = 500_000
 # What does not decide the verdict gets these multiples of that look.
-_FIRST_LOOKS_FOR_ONE_PASS, _FIRST_LOOKS_FOR_A_SEARCH = 4, 0.4
+_FIRST_LOOKS_FOR_ONE_PASS, _FIRST_LOOKS_FOR_A_SEARCH = 4, 0.2
 _MOST_IMAGES_FOR_A_SEARCH = 32
 _MOST_ROWS = 500_000_000
 

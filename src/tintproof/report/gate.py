@@ -106,13 +106,16 @@ def headline(decision: Decision) -> str:
         remedies = [finding.remedy for finding in decision.findings if finding.code == "field-content"]
         remedy = remedies[0] if remedies else "More field photos, and more labeled images, narrow its interval."
         return f"The gate cannot decide on the field. {remedy}"
-    if any(check.weak_class.unseen if check.weak_class else check.images < decision.images for check in undecided):
+    # An audit leaves the other checks open once one has used all of its images and still cannot pass.
+    exhausted = [check for check in undecided if not check.has_images_left(decision.images)]
+    if not exhausted:
         return (
             "The gate cannot decide, and the run used only part of the data. Give audit these same limits and it goes "
-            "on as far as that can help. An attack named with --attack takes more as in 'exposure:images=5000'."
+            "on until they are decided. An attack named with --attack takes more as in 'exposure:images=5000'."
         )
-    needs = [check.images_needed for check in undecided]
-    if None in needs:
+    if classes := [check.weak_class.name for check in exhausted if check.weak_class]:
+        return f"The gate cannot decide: the class {classes[0]} may have collapsed. More images of it would tell."
+    if None in (needs := [check.images_needed for check in exhausted]):
         return "The gate cannot decide: a result sits on its limit, so more images may not help."
     needed = max(filter(None, needs))
     return f"The gate cannot decide. About {needed:,} images would, and the data has {decision.images:,}."
@@ -147,7 +150,7 @@ def markdown(decision: Decision) -> str:
     findings = [f"- **{_escaped(finding.message)}** {_escaped(finding.remedy)}" for finding in decision.findings]
     blocks = [
         f"### tintproof: {_escaped(public_name(decision.model))}",
-        f"**{headline(decision)}** Figures are in percent or points.",
+        f"**{_escaped(headline(decision))}** Figures are in percent or points.",
         "\n".join(findings),
         *map(_escaped, uncleared_in_words(decision)),
         "\n".join(f"| {' | '.join(row)} |" for row in table),

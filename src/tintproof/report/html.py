@@ -66,10 +66,10 @@ def report_page(report: Figures, verdict: Verdict) -> str:
         return render("portraits.html", report=report, verdict=verdict)
     results = report.within(*get_args(Scope))
     decisive = _worst_first(report, *DECISIVE)
-    telling = [each for each in decisive if each.is_telling]
-    others = {title: group for scope, title in _SCOPE_TITLES.items() if (group := _worst_first(report, scope))}
+    telling = _telling(report, *DECISIVE)
+    others = {title: group for scope, title in _SCOPE_TITLES.items() if (group := _telling(report, scope))}
     beside = [each for group in others.values() for each in group]
-    closeups = {each.key: _hardest_hit(results[each.key]) for each in (*telling, *beside) if each.is_telling}
+    closeups = {each.key: _hardest_hit(results[each.key]) for each in (*telling, *beside)}
     shift = report.field.shift if report.field and not report.field.other_differences else None
     sweeps = [
         sweep_curve(key, result.sweep, report.clean.score, shift)
@@ -124,6 +124,10 @@ def _worst_first(report: Figures, *scopes: Scope) -> list[Condition]:
     """Each attack at its worst strength."""
     worst = [Condition.worst_of(key, result) for key, result in report.within(*scopes).items()]
     return sorted(worst, key=lambda each: (each.result.scope != "field", -each.harm[0]))
+
+
+def _telling(report: Figures, *scopes: Scope) -> list[Condition]:
+    return [each for each in _worst_first(report, *scopes) if each.is_telling]
 
 
 def _has_a_curve(key: str, result: AttackResult) -> bool:

@@ -86,9 +86,10 @@ class FolderFormat:
             draft.write_text(plan.model_dump_json(), "utf-8")
 
     def _ours(self, folder: Path) -> set[str]:
-        if not (folder / self.marker).is_file():
-            return set()
-        return {name for name in self.recorded_files(folder) if _lies_inside(folder, name)}
+        with suppress(FileNotFoundError):  # Another job may be replacing the record just now.
+            if (folder / self.marker).is_file():
+                return {name for name in self.recorded_files(folder) if _lies_inside(folder, name)}
+        return set()
 
 
 def finish_interrupted_write(folder: Path) -> None:

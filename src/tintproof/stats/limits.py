@@ -72,6 +72,9 @@ class Check:
     def images_needed(self) -> int | None:
         return images_needed(self.images, self.value, self.ci95, self.limit)
 
+    def has_images_left(self, available: int) -> bool:
+        return bool(self.weak_class.unseen) if self.weak_class else self.images < available
+
     @property
     def badness(self) -> tuple[int, bool, float]:
         return _SEVERITY.index(self.outcome), self.looks_beyond, self.value if self.ceiling else -self.value
@@ -229,9 +232,10 @@ class Limits:
         for check, *parts in zip(self._on_all_images(key, result, result), *by_part, strict=True):
             (low, high), bounds = check.ci95, [bound for part in parts for bound in part.ci95]
             interval = (low, max(high, *bounds)) if check.ceiling else (min(low, *bounds), high)
-            fewest = min((part.images for part in parts if part.outcome != "passed"), default=check.images)
+            # The open strength that came furthest says best how many images a decision would take.
+            furthest = max((part.images for part in parts if part.outcome != "passed"), default=check.images)
             check = replace(check, subject=subject, ci95=interval)
-            checks.append(replace(check, images=fewest) if check.outcome == "undecided" else check)
+            checks.append(replace(check, images=furthest) if check.outcome == "undecided" else check)
         if outcome_of(checks) == "failed":
             return checks
         on_classes = [
