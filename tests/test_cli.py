@@ -57,7 +57,9 @@ def test_train_harden_and_audit_the_folder(cli, colors, tmp_path):
     cli("train", "cifar_resnet20", colors, "--out", tmp_path / "m", "--epochs", 1, "--size", 8)
     assert "your photos" in cli("harden", tmp_path / "m", "--out", tmp_path / "h", expect=2)
     output = cli("harden", tmp_path / "m", colors, "--method", "shield", "--epochs", 1, "--out", tmp_path / "h")
-    cli(*shlex.split(output.splitlines()[-1])[1:-1], tmp_path / "run", "--attack", "bgr", expect=1)  # One epoch is no model.
+    cli(
+        *shlex.split(output.splitlines()[-1])[1:-1], tmp_path / "run", "--attack", "bgr", expect=1
+    )  # One epoch is no model.
     assert tintproof.load_report(tmp_path / "run").provenance.model.shield
 
 

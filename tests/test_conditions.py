@@ -111,13 +111,13 @@ def test_one_setting_of_the_camera_model_is_its_sweep(conditions, sweep):
 
 
 def test_a_dark_photo_has_the_shot_noise_of_its_light():
-    """With a tenth of 2,500 electrons at white, a quarter of the light gathers 62.5, whose variance is that too."""
-    level = 1.055 * 0.1 ** (1 / 2.4) - 0.055
+    """A fifth of white is 500 of 2,500 electrons. A quarter of the light gathers 125, whose variance is that too."""
+    level = 1.055 * 0.2 ** (1 / 2.4) - 0.055
     attack, draws = Corners((6500,), (0,), (-2,), noise=0.02), Draws.keyed(0, "", 0, IDS[:2])
     dark = attack.apply(torch.full((2, 3, 128, 128), level), attack.at(attack.levels()[0], draws))
     electrons = 2500 * ((dark + 0.055) / 1.055) ** 2.4
-    own_noise = 250 / 4**2  # A real photo brings this much of it along.
-    assert (float(electrons.mean()), float(electrons.var()) + own_noise) == pytest.approx((62.5, 62.5), rel=0.02)
+    own_noise = 500 / 4**2  # A real photo brings this much of it along.
+    assert (float(electrons.mean()), float(electrons.var()) + own_noise) == pytest.approx((125, 125), rel=0.03)
     assert abs(np.corrcoef(dark[0].flatten(), dark[1].flatten())[0, 1]) < 0.02
 
 

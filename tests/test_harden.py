@@ -122,7 +122,9 @@ def test_a_model_that_still_breaks_is_told_what_was_fixed_where_it_holds_and_wha
     told = r"Hardening raised its accuracy .* from 50% to \d+%\. It holds .*\. It still breaks .* too dark"
     assert re.match(told, report.verdict.headline)
     assert -8 < report.holds_under.stops[0] <= report.holds_under.stops[1] <= 2
-    assert eval(report.verdict.command, {"tintproof": tintproof, "model": model, "data": data}).verdict.outcome == "holds"
+    assert (
+        eval(report.verdict.command, {"tintproof": tintproof, "model": model, "data": data}).verdict.outcome == "holds"
+    )
 
 
 def test_it_takes_its_conditions_and_limit_from_the_audit_and_hands_them_on(lamps, tmp_path, briefly):
@@ -143,7 +145,15 @@ def test_hardening_again_builds_on_the_front_end_that_is_there(fixed, lamps, tmp
     first = fixed[1].model
     with pytest.raises(InputError, match="hardened already"):
         harden(first, out=tmp_path / "none")
-    again = harden(first, lamps, out=tmp_path / "m", method="shield", augment=EXPOSURE, max_clean_drop="20%", recipe={"learning_rate": 1e-5})
+    again = harden(
+        first,
+        lamps,
+        out=tmp_path / "m",
+        method="shield",
+        augment=EXPOSURE,
+        max_clean_drop="20%",
+        recipe={"learning_rate": 1e-5},
+    )
     assert again.comparison.attacks[EXPOSURE].after > 0.75
     both = harden(first, lamps, out=tmp_path / "both", method="shield", augment="bgr", max_clean_drop="45%").model
     assert same(FrontEnd.of(both.shield).corrector, first.shield)

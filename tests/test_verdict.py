@@ -174,8 +174,10 @@ def test_margins_find_the_worst_condition_before_any_answer_has_changed(tmp_path
     def fades_with_hue(images):
         """Only a turn of 15° takes the lead of some red images, though any turn that way shortens it."""
         red, green, blue = images.mean((2, 3)).unbind(1)
-        is_fragile = images[:, 2, 0, 0] > 0.08
-        return torch.stack([red - (green - blue).relu() * torch.where(is_fragile, 4, 2) * (red > green), green, blue], 1)
+        is_fragile = images[:, 2, 0, 0] > 0.04
+        return torch.stack(
+            [red - (green - blue).relu() * torch.where(is_fragile, 4, 2) * (red > green), green, blue], 1
+        )
 
     model = load_model(fades_with_hue, preprocessing=PLAIN, classes=COLORS)
     report = audit(model, primaries(300), tmp_path, suite="camera", conditions="hue=-15..15,gamma=0.9..1.1,stops=-1..0")

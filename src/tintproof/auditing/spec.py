@@ -68,9 +68,10 @@ class Plan:
             return cls(attack, looks, named=named)
         if trials is not None or attack.randomness == "per-image":
             return cls(attack, looks, trials or 1, named=named)
-        images_each = _IMAGES_PER_MATRIX if named else 1
-        per_pass = min(max(1, looks[0] // images_each), max(_MOST_MATRICES, most_matrices))
-        return cls(attack, looks, math.ceil(_FEWEST_MATRICES / per_pass), per_pass, named)
+        if not named:
+            return cls(attack, looks, 1, _MOST_MATRICES, named)
+        per_pass = min(max(1, looks[0] // _IMAGES_PER_MATRIX), max(_MOST_MATRICES, most_matrices))
+        return cls(attack, looks, math.ceil(_FEWEST_MATRICES / per_pass), per_pass)
 
     @cached_property
     def levels(self) -> list[Level]:

@@ -16,6 +16,7 @@ from tintproof.conditions import Conditions
 _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]).T
 # Noise is read from one stored sequence, which is far quicker than drawing it. A prime length lines up with no image.
 _NOISE_LENGTH = 524_287
+_SLOPE_OF_A_ROOT = 0.5
 
 
 class Shot(NamedTuple):
@@ -35,6 +36,15 @@ class Shot(NamedTuple):
     @classmethod
     def unpacked(cls, parameters: Tensor) -> "Shot":
         return cls(*parameters.split(_WIDTHS, 1))
+
+    @property
+    def grain(self) -> Tensor:
+        """The deviation of the noise to add to a photo before it is dimmed, so that it has that light's shot noise.
+
+        Shot noise grows with the root of the light, which sRGB's curve nearly undoes, so one deviation serves for all
+        levels. The photo brings the noise of its own light along.
+        """
+        return _SLOPE_OF_A_ROOT * self.noise * ((-self.stops).exp2() - 1).clamp(min=0).sqrt()
 
     def packed(self) -> Tensor:
         return torch.cat(self, 1)
@@ -69,15 +79,13 @@ def draw_shots(conditions: Conditions, uniform: Tensor) -> Tensor:
 def photographed(images: Tensor, parameters: Tensor) -> Tensor:
     """Images `(N, 3, H, W)` in 0..1 under packed shots, unclipped. Steps that change nothing are left out."""
     shot = Shot.unpacked(parameters.cpu().expand(len(images), -1))
+    if shot.grain.any():
+        grain = shot.grain.to(images)[..., None, None]
+        images = (images + grain * _noise_like(images, shot.noise_offset)).clamp_(0, 1)
     if (shot.stains != 1).any():
         images = stained(images, shot.stains.to(images))
-    gain = shot.stops.exp2()
-    mixing = leak_matrix(shot.leaks) @ lighting_matrix(shot.kelvin[:, 0], shot.tint[:, 0]) * gain[..., None]
-    light = affine(to_linear(images), mixing).clamp_(min=0)
-    # Shot noise grows with the root of the light. The photo's own noise was dimmed with it, so the rest is added.
-    if (deviation := shot.noise * (1 - gain).clamp(min=0).sqrt()).any():
-        light += light.sqrt() * _noise_like(images, shot.noise_offset) * deviation.to(images)[..., None, None]
-    images = from_linear(light)
+    mixing = leak_matrix(shot.leaks) @ lighting_matrix(shot.kelvin[:, 0], shot.tint[:, 0])
+    images = from_linear(affine(to_linear(images), mixing * shot.stops.exp2()[..., None]))
     if (shot.gamma != 1).any():
         images = images.pow(shot.gamma.to(images)[..., None, None])
     if (shot.saturation != 1).any() or shot.hue.any():

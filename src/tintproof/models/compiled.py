@@ -57,20 +57,21 @@ class CompiledDetector:
         self._holds_at: dict[torch.Size, bool] = {}
 
     def __call__(self, inputs: Tensor) -> Any:
-        if inputs.shape not in self._holds_at:
-            self._holds_at[inputs.shape] = self._holds_for(inputs)
-        return self._run(inputs) if self._holds_at[inputs.shape] else self._network(inputs)
+        if inputs.shape in self._holds_at:
+            return self._run(inputs) if self._holds_at[inputs.shape] else self._network(inputs)
+        expected = self._network(inputs)
+        self._holds_at[inputs.shape] = self._agrees(inputs, expected)
+        return expected
 
     def _run(self, inputs: Tensor) -> Mapping[str, Tensor]:
         results = self._compiled(inputs.contiguous().numpy()).to_tuple()
         return dict(zip(_QUERY_OUTPUTS, map(torch.from_numpy, results), strict=True))
 
-    def _holds_for(self, inputs: Tensor) -> bool:
+    def _agrees(self, inputs: Tensor, expected: Mapping[str, Tensor]) -> bool:
         try:
             ours = self._run(inputs)
         except RuntimeError:
             return False
-        expected = self._network(inputs)
         return all(agree(ours[name], expected[name], _DETECTOR_TOLERANCE) for name in _QUERY_OUTPUTS)
 
 

@@ -21,8 +21,6 @@ TAIL = 0.025  # The chance that the truth lies beyond each end of an interval.
 # that by a term in 1/n. This is a little more than an exponential distribution needs.
 _SKEW_ALLOWANCE = 7
 _BOOTSTRAP_SAMPLES = 200
-# mAP is too high on few images, and a bootstrap shows only part of that.
-_BIAS_ALLOWANCE = 3
 
 
 class Estimate(NamedTuple):
@@ -147,9 +145,7 @@ def from_samples(samples: Values, images: int, tail: float, least: float = 0, co
     deviation = float(others.std()) if len(others) > 1 else 1.0
     unseen = 1 - tail ** (1 / max(1, images)) if counts_failures else 0
     reach = math.hypot(-stdtrit(max(1, images - 1), tail) * deviation, unseen)
-    bias = _BIAS_ALLOWANCE * (float(others.mean()) - value) if len(others) else 0.0
-    low, high = value - reach - max(0.0, bias), value + reach - min(0.0, bias)
-    return Estimate(value, max(min(least, value), low), min(max(1, value), high))
+    return Estimate(value, max(min(least, value), value - reach), min(max(1, value), value + reach))
 
 
 @dataclass(frozen=True)
@@ -178,13 +174,15 @@ class Resampled:
 
     samples: Values
     images: int
+    optimism: float = 0  # How much too high it may be for having few examples. In a paired difference that cancels.
 
     @property
     def value(self) -> float:
         return float(np.nan_to_num(self.samples[0]))
 
     def estimate(self, design: Design) -> Estimate:
-        return from_samples(self.samples, self.images, design.tail)
+        estimate = from_samples(self.samples, self.images, design.tail)
+        return estimate._replace(low=max(0.0, estimate.low - self.optimism))
 
     def minus(self, other: Any, design: Design) -> Estimate:
         return from_samples(self.samples - other.samples, self.images, design.tail, least=-1)

@@ -140,7 +140,8 @@ class Outcomes:
             for column, label in enumerate(attacked.classes.tolist()):
                 members = self.take(np.flatnonzero(attacked.members[:, column]))
                 own, when_clean = (
-                    Resampled(each.scores[:, column], members.design.images.count) for each in (attacked, clean)
+                    Resampled(each.scores[:, column], members.design.images.count, _optimism(each)[column])
+                    for each in (attacked, clean)
                 )
                 yield label, replace(members, of_one_class=(own, when_clean))
 
@@ -158,9 +159,11 @@ class Outcomes:
     def _scored(self, answers: Answers) -> Score:
         if not self.task.answer_shape:
             return Proportion(self.task.keeps(answers, self.classes))
-        scores = self._class_scores(answers).scores
+        by_class = self._class_scores(answers)
         with np.errstate(invalid="ignore"):
-            return Resampled(np.nansum(scores, 1) / np.isfinite(scores).sum(1), self.design.images.count)
+            means = np.nansum(by_class.scores, 1) / np.isfinite(by_class.scores).sum(1)
+        optimism = _optimism(by_class)
+        return Resampled(means, self.design.images.count, float(optimism.sum()) / max(1, len(optimism)))
 
     def _class_scores(self, answers: Answers) -> ByClass:
         assert self.labels is not None
@@ -169,3 +172,8 @@ class Outcomes:
         if key not in self.known:
             self.known[key] = self.task.by_class(answers, self.labels, resampling_weights(self.design))
         return self.known[key]
+
+
+def _optimism(by_class: ByClass) -> Values:
+    """Average precision is too high on few examples. This is what each class would lose if one more were missed."""
+    return np.asarray(np.nan_to_num(by_class.scores[0]) / (by_class.members.sum(0) + 1))

@@ -22,8 +22,9 @@ class WorkingRange(NamedTuple):
     @property
     def edges(self) -> list[Condition]:
         """The conditions on which the ranges of the leading settings rest."""
-        alone = [each for each in self.inside if len(departures(each)) == 1]
-        return [each for each in (*alone, *self.beyond) if departures(each).keys() & set(LEADING_SETTINGS)]
+        alone = [(each, settings) for each in self.inside if len(settings := departures(each)) == 1]
+        ends = [each for each, settings in alone for name, (at, _) in settings.items() if at in self.ranges[name]]
+        return [each for each in (*ends, *self.beyond) if departures(each).keys() & set(LEADING_SETTINGS)]
 
 
 def working_range(results: Mapping[str, Measured], is_harmful: Callable[[Condition], bool]) -> WorkingRange:

@@ -27,7 +27,7 @@ from tintproof.tasks import Task
 # Looks double from the first to the last. From the middle one on, a condition without a loss passes at 5 points.
 _FIRST_LOOK, CLEARING_LOOK, _LAST_LOOK = 5, 160, 12_800
 _ENOUGH_FOR_A_FIGURE = 1280  # For the worst condition and for the mean, unless the data has only a little more.
-_KEPT_IN_SCREENING = 1 / 3
+_KEPT_IN_SCREENING = 1 / 4
 _FIRST_LOOKS_FOR_AN_EDGE = 4
 _FIRST_LOOK_AT_A_CLASS = 32
 
@@ -216,19 +216,22 @@ class Schedule:
         return [worst] if worst and worst.scores.images < _ENOUGH_FOR_A_FIGURE else []
 
     def _open(self, limits: Limits, results: Mapping[str, Measured]) -> list[Condition]:
-        """The undecided ones. Once a pass is out of reach, only those that look bad enough to fail."""
+        """The undecided ones, and first those that look beyond their limit.
+
+        Once one has run out of images, a pass is out of reach. Only a worse one could then still decide anything.
+        """
         if self._has_failed(limits, results):
             return []
-        undecided = {}
+        undecided, suspects = [], []
         for condition in conditions_in(results):
             checks = [check for check in limits.on_condition(condition) if not check.weak_class]
             if outcome_of(checks) != "passed":
-                undecided[condition.key, condition.number] = condition, any(check.looks_beyond for check in checks)
-        can_pass = all(self._next_look(condition) for condition, _ in undecided.values())
-        suspects = [
-            condition for condition, looks_bad in undecided.values() if looks_bad and self._next_look(condition)
-        ]
-        return suspects or ([condition for condition, _ in undecided.values()] if can_pass else [])
+                undecided.append(condition)
+            if any(check.looks_beyond for check in checks):
+                suspects.append(condition)
+        if exhausted := [each.scores.harm[0] for each in undecided if not self._next_look(each)]:
+            return [each for each in suspects if each.scores.harm[0] > max(exhausted)]
+        return suspects or undecided
 
     def _for_classes(self, goals: Sequence[tuple[Limits, Mapping[str, Measured]]]) -> list[Request]:
         """More images of each class that is still open, where nothing else stands in the way of a pass.
