@@ -80,7 +80,7 @@ class Augmented(Dataset):
 
 
 def microseconds_in_a_loader(name: str) -> list[float]:
-    augment = tintproof.RandomCCP(p=1) if name == "RandomCCP" else v2.ColorJitter(0.4, 0.4, 0.4, 0.1)
+    augment = v2.ColorJitter(0.4, 0.4, 0.4, 0.1) if name == "ColorJitter" else getattr(tintproof, name)(p=1)
     loaders = (DataLoader(Augmented(side, augment), batch_size=32) for side in (32, 224))
     return [best_seconds(lambda loader=loader: list(loader)) / 128 * 1e6 for loader in loaders]
 
@@ -95,5 +95,6 @@ def print_table(headers: list[str], rows: dict[str, list[float]]) -> None:
 if __name__ == "__main__":
     timed = {name: in_fresh_process(microseconds_per_image, name).result for name in mixers(1, 1)}
     print_table([f"{count} of {side} px" for count, side in SHAPES], timed)
-    timed = {name: in_fresh_process(microseconds_in_a_loader, name).result for name in ("RandomCCP", "ColorJitter")}
+    transforms = ("RandomLight", "RandomCCP", "ColorJitter")
+    timed = {name: in_fresh_process(microseconds_in_a_loader, name).result for name in transforms}
     print_table(["32 px", "224 px"], timed)

@@ -1,4 +1,4 @@
-"""The CCP defense as a kornia augmentation, on float batches in 0..1. Put it before `K.Normalize`."""
+"""Random light and the CCP defense as kornia augmentations, on float batches in 0..1. Put them before `K.Normalize`."""
 
 from typing import Any
 
@@ -7,6 +7,20 @@ import torch
 from torch import Tensor
 
 import tintproof
+
+
+class RandomLight(K.IntensityAugmentationBase2D):
+    def __init__(self, conditions: str = "everyday", p: float = 0.65) -> None:
+        super().__init__(p=p)
+        self.light = tintproof.RandomLight(conditions)
+
+    def generate_parameters(self, batch_shape: tuple[int, ...]) -> dict[str, Tensor]:
+        return {"draws": torch.rand(batch_shape[0], 2)}
+
+    def apply_transform(
+        self, input: Tensor, params: dict[str, Tensor], flags: dict[str, Any], transform: Tensor | None = None
+    ) -> Tensor:
+        return self.light.shift(input, params["draws"])
 
 
 class RandomCCP(K.IntensityAugmentationBase2D):

@@ -183,3 +183,9 @@ def test_hardening_wins_back_the_fields_loss(tmp_path):
     assert json.loads((tmp_path / "model/audits/after/report.json").read_text())["attacks"]["field"]["drop"] < 0.1
     with pytest.raises(NoSafeModel, match="No shift found"):
         tintproof.harden(lamp_model(), data, field=write_lamp_folders(tmp_path / "same", 25, 2), out=tmp_path / "none")
+
+
+def test_random_light_from_a_run_reaches_a_field_beyond_its_conditions():
+    report = audited(lit(scenes(50, 1)[0], 1 / 8), conditions="stops=-1..1")
+    levels = tintproof.RandomLight.from_run(report, p=1)(torch.full((500, 3, 4, 4), 0.5)).mean((1, 2, 3))
+    assert 0.25 < (levels < 0.25).float().mean() < 0.6  # One stop darker is 0.36, and three are 0.18.

@@ -5,6 +5,8 @@ import io
 import json
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -30,7 +32,7 @@ from tintproof import (
     load_report,
 )
 from tintproof.data.sources import open_data
-from tintproof.defense import loop
+from tintproof.defense import candidates, loop
 from tintproof.defense.choosing import require_no_harm
 from tintproof.defense.division import Divider
 from tintproof.defense.recipe import Recipe
@@ -297,7 +299,7 @@ def test_resuming_inside_any_stage_ends_with_the_same_weights(colors, tmp_path, 
 
 def divided(data, eval_data=None):
     divider = Divider(Preprocessing(size=32, mean=0, std=1).geometry(), Selection(), Running(), Ranks())
-    return divider.divide(open_data(data), eval_data and open_data(eval_data), None, may_hold_out=True)
+    return divider.divide(open_data(data), eval_data and open_data(eval_data), None)
 
 
 def test_it_chooses_on_the_validation_split_and_reports_on_the_test_split(tmp_path):
@@ -321,3 +323,70 @@ def test_it_never_trains_on_a_copy_of_an_image_that_it_reports_on(tmp_path):
     assert divided(data, copies).training.passed_over == {"also among the audited images": 9}
     with pytest.raises(InputError, match="too few images"):
         divided(data, data)
+
+
+def test_a_group_that_is_in_both_splits_is_not_trained_on(tmp_path):
+    ids = load_data(write_color_folders(tmp_path, 12)).ids
+    rows = [f"{name},{name.split('/')[0]},v{at % 6},{'val' if at % 12 < 2 else 'train'}" for at, name in enumerate(ids)]
+    (tmp_path / "frames.csv").write_text("\n".join(["path,label,video_id,split", *rows]))
+    training, choosing, report, *_ = divided(tmp_path / "frames.csv")
+    assert set(report.groups) == {"v0", "v1"}
+    assert {*training.groups, *choosing.groups} == {"v2", "v3", "v4", "v5"}
+
+
+def test_it_never_trains_on_a_copy_of_an_image_that_it_chooses_on(tmp_path):
+    for split in ("train", "test"):
+        write_color_folders(tmp_path / split, 15, size=32, first_seed=100 * (split == "test"))
+    for file in list((tmp_path / "train").rglob("*.png")):
+        shutil.copy(file, file.with_stem(f"{file.stem}-copy"))
+    training, choosing, *_ = divided(tmp_path)
+    assert {name.replace("-copy", "") for name in training.ids}.isdisjoint(
+        name.replace("-copy", "") for name in choosing.ids
+    )
+
+
+def test_a_measured_clean_loss_beyond_the_limit_stops_the_model_however_few_images_show_it(fixed):
+    def losing(points):
+        figures = {"change": -points / 100, "ci95": (-0.035, 0.005), "joint_ci95": (-0.035, 0.005)}
+        return fixed[1].comparison.model_copy(update={"clean": fixed[1].comparison.clean.model_copy(update=figures)})
+
+    require_no_harm("it", losing(1), 0.01)
+    with pytest.raises(NoSafeModel, match=r"loses 1\.4 points on clean images \(-0\.5 to 3\.5\)") as refusal:
+        require_no_harm("a fine-tune", losing(1.4), 0.01)
+    assert refusal.value.retry_with == {"--max-clean-drop": "2%"}
+
+
+def test_another_jobs_checkpoints_outlive_a_refusal_and_a_run_without_data(model, colors, tmp_path):
+    out = shutil.copytree(Path(__file__).parent / "stored/v2/unfinished-model", tmp_path / "m")
+    audit(model, colors, tmp_path / "run", attacks="exposure:stops=-1")
+    with pytest.raises(NoSafeModel, match="nothing to fix"):
+        harden(model, colors, out=out, from_run=tmp_path / "run")
+    harden(load_model(lambda images: images.flatten(1)[:, :10], preprocessing=PLAIN, classes=CIFAR10), out=out)
+    assert (out / ".checkpoints/network.pt").exists()
+
+
+def test_class_names_do_not_decide_what_a_method_trains_against(lamps, tmp_path, briefly):
+    model = load_model(
+        lambda images: Lamp()(images).repeat(1, 5) - torch.arange(10), preprocessing=PLAIN, classes=CIFAR10
+    )
+    result = harden(
+        model, load_data(lamps, "train", labeled=False), out=tmp_path / "m", method="shield", conditions="stops=-1"
+    )
+    assert (FrontEnd.of(result.model.shield).shield, "exposure" in result.comparison.attacks) == (None, True)
+
+
+def test_a_lamp_is_never_taken_for_a_change_of_label(tmp_path, briefly):
+    """An untrained corrector sees nothing odd in any image, and one stop less turns every bright one dim."""
+    data = write_lamp_folders(tmp_path / "data", 30)
+    result = harden(lamp_model(), data, out=tmp_path / "m", method="shield", conditions="stops=-2..0,kelvin=5000..6500")
+    assert not any("Left out" in remark for remark in result.remarks)
+
+
+def test_a_fine_tune_learns_behind_the_front_end_that_it_is_delivered_with(lamps, tmp_path, monkeypatch, briefly):
+    cautions = []
+    monkeypatch.setattr(
+        candidates, "fit_network", lambda trainer, model, *_: cautions.append(float(model.shield.caution))
+    )
+    result = harden(lamp_model(), lamps, out=tmp_path / "m", method="both", conditions="stops=-1..0")
+    (caution,) = cautions
+    assert f"a fine-tune behind a corrector at caution {caution:g}" in [trial.name for trial in result.trials]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-import torch
 from PIL import Image
 from toys import COLORS, PLAIN, Gains, color_model
 
@@ -80,12 +79,11 @@ def test_a_model_folder_gives_its_old_logits(v1):
     assert (model.classes, model.shield is not None) == (("blue", "green", "red"), True)
 
 
-def test_a_checkpoint_resumes(v1, monkeypatch):
+def test_an_unfinished_harden_job_of_version_1_starts_again_and_says_so(v1, monkeypatch):
     monkeypatch.setattr(progress := Progress(), "note", (notes := []).append)
-    resumed = harden(gains(), v1 / "images", out=v1 / "unfinished-model", progress=progress, **FINETUNE).model
-    assert "Resuming the network from step 3 of 6." in notes
-    assert not torch.equal(resumed.network.gain, torch.ones(3))
-    assert json.loads((v1 / "unfinished-model/tintproof.json").read_bytes())["provenance"]["network"]["flip"]
+    harden(gains(), v1 / "images", out=v1 / "unfinished-model", progress=progress, **FINETUNE)
+    assert "The interrupted job is from an earlier release, so it starts again." in notes
+    assert not (v1 / "unfinished-model/.checkpoints").exists()
 
 
 def test_version_2_of_a_model_folder_gives_its_old_logits(v1, v2):

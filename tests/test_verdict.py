@@ -60,6 +60,7 @@ def test_the_first_lines_say_where_it_fails_and_what_to_run(cli, tmp_path, monke
         "--from run --conditions everyday --out run-hardened",
         True,
     )
+    assert "add tintproof.RandomLight.from_run('run') to your transforms" in "\n".join(lines)
     table = cli("audit", *LAMP, "my photos", "--out", "run", "--table", "--overwrite")
     assert re.search(r"exposure -2 stops +100.0 +50.0 +50.0 ", table)
     assert json.loads((tmp_path / "run/report.json").read_text())["verdict"]["outcome"] == "breaks"

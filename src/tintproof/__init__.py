@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tintproof.runtime.progress import Progress as Progress
     from tintproof.runtime.randomness import Draws as Draws
     from tintproof.transforms import RandomCCP as RandomCCP
+    from tintproof.transforms import RandomLight as RandomLight
 
 # Imported on first use: torch takes seconds to load, and neither --help nor reading a report needs it.
 _HOMES = {
@@ -41,6 +42,7 @@ _HOMES = {
     "Preprocessing": "models.preprocessing",
     "Progress": "runtime.progress",
     "RandomCCP": "transforms",
+    "RandomLight": "transforms",
     "Recipe": "defense.recipe",
     "Report": "report.result",
     "Search": "attacks",

@@ -64,7 +64,8 @@ class Conditions:
         """The text with the fewest parts that `read_conditions` turns into these. A preset that covers them is best."""
         presets = sorted(PRESETS.items(), key=lambda item: not item[1].covers(self))
         spellings = [[name, *self._changes_to(preset)] for name, preset in presets]
-        return ",".join(min([self._changes_to(NEUTRAL), *spellings], key=len))
+        shortest = min([self._changes_to(NEUTRAL), *spellings], key=len)
+        return ",".join(shortest)
 
     @property
     def ranges(self) -> dict[str, Range]:

@@ -21,6 +21,7 @@ TRAINING: dict[str, Any] = {
     # As most models are trained: with nothing that changes colors.
     "recipe": {"optimizer": "adamw", "learning_rate": 0.004, "weight_decay": 0.01, "batch_size": 32, "epochs": 16},
 }
+CONDITIONS = "kelvin=3000..6500,stops=-1..1"
 HARDENING: dict[str, Any] = {
     "method": "shield",
     "recipe": {"min_steps": 500, "max_steps": 500, "batch_size": 32},

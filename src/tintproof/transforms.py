@@ -1,19 +1,72 @@
-"""The paper's defense, for anyone's training loop."""
+"""Defenses for anyone's training loop: the light that an audit tests, and the paper's remixed channels."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.color.mixing import mix
+from tintproof.color.camera import SHOT_PARAMETERS, draw_shots
+from tintproof.color.lights import Lights
+from tintproof.color.mixing import Images, mix, require_rgb
+from tintproof.conditions import EVERYDAY, NEUTRAL, SETTING_OF, SETTINGS, Conditions, ConditionsChoice, read_conditions
 from tintproof.errors import InputError
+from tintproof.report.result import Report
+from tintproof.report.store import load_report
+from tintproof.runtime.files import PathLike
+from tintproof.runtime.randomness import Draws
+from tintproof.stats.figures import conditions_in
+from tintproof.stats.ranges import departures
+
+_SHOTS = 1024
 
 
-class RandomCCP(v2.Transform):  # type: ignore[misc]
+class _RandomColors(v2.Transform):  # type: ignore[misc]
+    """Deals out the inputs. A subclass draws for each image, and shifts it by its draw."""
+
+    _transformed_types = (Image.Image, tv_tensors.Image, tv_tensors.Video, lambda item: type(item) is Tensor)
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        if not 0 <= p <= 1:
+            raise InputError(f"p is a probability between 0 and 1, not {p}.")
+        self.p = p
+
+    def draw(self, count: int) -> Tensor:
+        raise NotImplementedError
+
+    def shift(self, images: Images, draws: Tensor | ArrayLike) -> Images:
+        raise NotImplementedError
+
+    def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
+        count = max(map(_batch_size, flat_inputs), default=1)
+        return {"draws": self.draw(count), "chosen": [each < self.p for each in torch.rand(count).tolist()]}
+
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        draws, chosen = params["draws"], params["chosen"]
+        if isinstance(inpt, Image.Image):
+            # Gray images become RGB whether chosen or not, or a batch of them could not be stacked.
+            picture = inpt if inpt.mode in ("RGB", "RGBA") else mix(inpt, torch.eye(3), scale=3)
+            return self.shift(picture, draws[0]) if chosen[0] else picture
+
+        images = inpt.as_subclass(Tensor)
+        if _batch_size(inpt) == 1:
+            shifted = self.shift(images, draws[0]) if chosen[0] else images
+        else:
+            rows = torch.tensor(chosen[: len(images)]).nonzero()[:, 0]
+            shifted = images.clone()
+            shifted[rows] = self.shift(images[rows], draws[rows])
+        return tv_tensors.wrap(shifted, like=inpt) if isinstance(inpt, tv_tensors.TVTensor) else shifted
+
+
+class RandomCCP(_RandomColors):
     """Remix each image's color channels with probability `p`. Put it before `Normalize`.
 
     It takes PIL images, tensors, batches with a draw for each image, and `tv_tensors.Video` with a draw for
@@ -21,35 +74,93 @@ class RandomCCP(v2.Transform):  # type: ignore[misc]
     generator, which a DataLoader seeds anew for each worker and epoch.
     """
 
-    _transformed_types = (Image.Image, tv_tensors.Image, tv_tensors.Video, lambda item: type(item) is Tensor)
-
     def __init__(self, p: float = 0.5, scale: float = 2, bias: float = 0, low: float = 0, high: float = 1) -> None:
-        super().__init__()
-        if not 0 <= p <= 1:
-            raise InputError(f"p is a probability between 0 and 1, not {p}.")
+        super().__init__(p)
         CCPVariable(scale, bias, low, high)  # Checks the settings.
-        self.p, self.scale, self.bias, self.low, self.high = p, scale, bias, low, high
+        self.scale, self.bias, self.low, self.high = scale, bias, low, high
 
-    def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
-        count = max(map(_batch_size, flat_inputs), default=1)
-        weights = torch.empty(count, 3, 3).uniform_(self.low, self.high)
-        return {"weights": weights, "chosen": torch.rand(count) < self.p}
+    def draw(self, count: int) -> Tensor:
+        return torch.empty(count, 3, 3).uniform_(self.low, self.high)
 
-    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
-        weights, chosen = params["weights"], params["chosen"]
-        if isinstance(inpt, Image.Image):
-            # Gray images become RGB whether chosen or not, or a batch of them could not be stacked.
-            picture = inpt if inpt.mode in ("RGB", "RGBA") else mix(inpt, torch.eye(3), scale=3)
-            return mix(picture, weights[0], self.scale, self.bias) if chosen[0] else picture
+    def shift(self, images: Images, draws: Tensor | ArrayLike) -> Images:
+        return mix(images, draws, self.scale, self.bias)
 
-        images = inpt.as_subclass(Tensor)
-        if _batch_size(inpt) == 1:
-            mixed = mix(images, weights[0], self.scale, self.bias) if chosen[0] else images
-        else:
-            rows = chosen[: len(images)].nonzero()[:, 0]
-            mixed = images.clone()
-            mixed[rows] = mix(images[rows], weights[rows], self.scale, self.bias)
-        return tv_tensors.wrap(mixed, like=inpt) if isinstance(inpt, tv_tensors.TVTensor) else mixed
+
+class RandomLight(_RandomColors):
+    """With probability `p`, photograph each image again under some light within the `conditions`.
+
+    It has the camera model and the conditions of `audit` and `harden`, and takes what `RandomCCP` takes.
+    """
+
+    def __init__(self, conditions: ConditionsChoice | Conditions = "everyday", p: float = 0.65) -> None:
+        super().__init__(p)
+        self.conditions = str(settled := read_conditions(conditions, "conditions="))
+        self._lights = _lights_within([(settled, 1)])
+
+    @classmethod
+    def from_run(cls, run: PathLike | Report, p: float = 0.65) -> Self:
+        """Under an audit's conditions, and more often near those that hurt the model, and near its field."""
+        report = run if isinstance(run, Report) else load_report(run)
+        transform = cls(report.provenance.settings.conditions or EVERYDAY, p)
+        transform._lights = _lights_within(_weighted_conditions(report))
+        return transform
+
+    def draw(self, count: int) -> Tensor:
+        return torch.rand(count, 2)
+
+    def shift(self, images: Images, draws: Tensor | ArrayLike) -> Images:
+        """Shift what `mix` takes, whatever `p` is, by two numbers in 0..1, or by `(N, 2)` for each item of a batch."""
+        draws = draws if isinstance(draws, Tensor) else torch.from_numpy(np.array(draws, np.float32))
+        if isinstance(images, Image.Image):
+            return cast(Images, self._shift_picture(images, draws))
+        if isinstance(images, np.ndarray):
+            planar = torch.from_numpy(np.require(images, requirements=["C", "W"])).movedim(-1, -3)
+            return cast(Images, self.shift(planar, draws).movedim(-3, -1).contiguous().numpy())
+        require_rgb(images)
+        if draws.shape not in ((2,), (len(images), 2)):
+            raise InputError(f"For these images, draws must be (2,) or ({len(images)}, 2), not {tuple(draws.shape)}.")
+        flat, draws = images.reshape(-1, *images.shape[-3:]), draws.reshape(-1, 2).cpu()
+        if not flat.numel():
+            return cast(Images, images.clone())
+        shifted = self._lights.on_images(flat, draws.repeat_interleave(len(flat) // len(draws), 0))
+        return cast(Images, shifted.reshape(images.shape))
+
+    def _shift_picture(self, picture: Image.Image, draws: Tensor) -> Image.Image:
+        shifted = self._lights.on_picture(picture if picture.mode == "RGB" else picture.convert("RGB"), *draws.tolist())
+        if picture.mode == "RGBA":
+            shifted.putalpha(picture.getchannel("A"))
+        return shifted
+
+
+def _lights_within(weighted: Sequence[tuple[Conditions, float]]) -> Lights:
+    """The same shots on every machine, so that torch's seed alone decides a run."""
+    uniform = Draws.keyed(0, "lights", 0, [str(number) for number in range(_SHOTS)]).uniform(SHOT_PARAMETERS)
+    ends = np.cumsum([weight for _, weight in weighted])
+    parts = uniform.tensor_split((ends[:-1] / ends[-1] * _SHOTS).astype(int).tolist())
+    return Lights(torch.cat([draw_shots(each, part) for (each, _), part in zip(weighted, parts, strict=True)]))
+
+
+def _weighted_conditions(report: Report) -> list[tuple[Conditions, float]]:
+    """The conditions as a whole, those that did harm, and a field each get an equal share."""
+    conditions = report.provenance.settings.conditions or EVERYDAY
+
+    def around(strengths: dict[str, float], least: float, most: float) -> Conditions:
+        ranges: dict[str, Any] = {}
+        for name in strengths.keys() & SETTINGS.keys():
+            neutral, limits, _ = SETTINGS[name]
+            ends = (neutral + share * (strengths[name] - neutral) for share in (least, most))
+            ranges[name] = tuple(sorted(float(np.clip(end, *limits)) for end in ends))
+        return replace(NEUTRAL, noise=conditions.noise, **ranges)
+
+    harmful = [each for each in conditions_in(report.within("camera")) if each.harm[0] > 0 and departures(each)]
+    total = sum(each.harm[0] for each in harmful)
+    weighted = [(conditions, 1.0)]
+    for each in harmful:
+        strengths = {name: strength for name, (strength, _) in departures(each).items()}
+        weighted.append((around(strengths, 0.5, 1), each.harm[0] / total))
+    if report.field and (shift := report.field.shift):
+        weighted.append((around({SETTING_OF.get(name, name): value for name, value in shift}, 0.75, 1.25), 1.0))
+    return weighted
 
 
 def _batch_size(item: Any) -> int:

@@ -34,12 +34,12 @@ def demo(
     subject.write_views(views, overwrite)
     with _QuietProgress() as progress:
         options: dict[str, Any] = {"device": device, "overwrite": overwrite, "progress": progress}
-        auditing = {"attacks": ["white-balance", "exposure"], "split": "test", "engine": "plain", **options}
+        auditing = {"suite": "camera", "conditions": subject.CONDITIONS, "split": "test", "engine": "plain", **options}
 
         heading("1. Training a small model on views of four photos")
         tintproof.train(subject.ARCHITECTURE, views, model, defense="none", **subject.TRAINING, **options)
 
-        heading("2. Auditing it under other lamps and exposures")
+        heading("2. Auditing it under indoor lamps and exposures")
         show(tintproof.audit(model, views, before, **auditing).verdict.headline)
 
         heading("3. Hardening it against what the audit found")
@@ -54,7 +54,7 @@ def demo(
     heading(f"Before and after, with pictures: {page}")
     say(f"The full reports: {before / PAGE} and {after / PAGE}")
     say("Try every attack on it, and then put in your own model and photos:")
-    say(f"  {shell_line('audit', model, views, '--out', out / 'again')}")
+    say(f"  {shell_line('audit', model, views, '--split', 'test', '--out', out / 'again')}")
 
 
 class _QuietProgress(TerminalProgress):

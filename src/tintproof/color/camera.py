@@ -15,7 +15,7 @@ from tintproof.conditions import Conditions
 # Columns: the optical densities of hematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]).T
 # Noise is read from one stored sequence, which is far quicker than drawing it. A prime length lines up with no image.
-_NOISE_LENGTH = 524_287
+NOISE_LENGTH = 524_287
 _SLOPE_OF_A_ROOT = 0.5
 
 
@@ -79,9 +79,7 @@ def draw_shots(conditions: Conditions, uniform: Tensor) -> Tensor:
 def photographed(images: Tensor, parameters: Tensor) -> Tensor:
     """Images `(N, 3, H, W)` in 0..1 under packed shots, unclipped. Steps that change nothing are left out."""
     shot = Shot.unpacked(parameters.cpu().expand(len(images), -1))
-    if shot.grain.any():
-        grain = shot.grain.to(images)[..., None, None]
-        images = (images + grain * _noise_like(images, shot.noise_offset)).clamp_(0, 1)
+    images = with_grain(images, shot.grain, shot.noise_offset)
     if (shot.stains != 1).any():
         images = stained(images, shot.stains.to(images))
     mixing = leak_matrix(shot.leaks) @ lighting_matrix(shot.kelvin[:, 0], shot.tint[:, 0])
@@ -107,15 +105,19 @@ def stained(images: Tensor, factors: Tensor) -> Tensor:
     return (-affine(amounts * factors[..., None, None], _STAINS)).exp()
 
 
-def _noise_like(images: Tensor, offsets: Tensor) -> Tensor:
+def with_grain(images: Tensor, deviations: Tensor, offsets: Tensor) -> Tensor:
+    """Add normal noise. For each image, `offsets` `(N, 1)` in 0..1 say where in the stored sequence it starts."""
+    if not deviations.any():
+        return images
     count = images.shape[1:].numel()
-    starts = (offsets[:, 0].double() * _NOISE_LENGTH).long().tolist()
-    sequence = _noise_sequence(2 + count // _NOISE_LENGTH, images.device)
-    return torch.stack([sequence[start : start + count] for start in starts]).view_as(images)
+    sequence = noise_sequence(2 + count // NOISE_LENGTH, images.device)
+    starts = (offsets[:, 0].double() * NOISE_LENGTH).long().tolist()
+    noise = torch.stack([sequence[start : start + count] for start in starts]).view(images.shape)
+    return (images + deviations.to(images)[..., None, None] * noise).clamp(0, 1)
 
 
 @cache
-def _noise_sequence(repeats: int, device: torch.device) -> Tensor:
+def noise_sequence(repeats: int, device: torch.device) -> Tensor:
     """NumPy keeps the stream of this older generator the same for good, so stored parameters replay."""
-    normal = np.random.RandomState(0).standard_normal(_NOISE_LENGTH)
+    normal = np.random.RandomState(0).standard_normal(NOISE_LENGTH)
     return torch.from_numpy(normal).float().repeat(repeats).to(device)

@@ -47,14 +47,10 @@ def mix_floats(images: Tensor, weights: Tensor, scale: float, bias: float) -> Te
 
 
 def _mix_tensor(images: Tensor, weights: Tensor, scale: float, bias: float) -> Tensor:
-    if images.ndim < 3 or images.shape[-3] != 3:
-        raise InputError(f"Image tensors must be (..., 3, H, W), not {tuple(images.shape)}.")
+    require_rgb(images)
     weights = _aligned(weights, images)
     if images.dtype == torch.uint8:
         return _mix_levels(images, weights, scale, bias)
-    if not images.is_floating_point():
-        raise InputError(f"Images must be uint8 in 0..255 or float in 0..1, not {images.dtype}.")
-    _require_unit_range(images)
     precise = images.to(torch.promote_types(images.dtype, torch.float32))
     return mix_floats(precise, weights, scale, bias).to(images.dtype)
 
@@ -132,10 +128,16 @@ def _aligned(weights: Tensor, images: Tensor) -> Tensor:
     raise InputError(f"For these images, weights must be (3, 3){each}, not {tuple(weights.shape)}.")
 
 
-def _require_unit_range(images: Tensor) -> None:
+def require_rgb(images: Tensor) -> None:
+    if images.ndim < 3 or images.shape[-3] != 3:
+        raise InputError(f"Image tensors must be (..., 3, H, W), not {tuple(images.shape)}.")
+    if images.dtype == torch.uint8:
+        return
+    if not images.is_floating_point():
+        raise InputError(f"Images must be uint8 in 0..255 or float in 0..1, not {images.dtype}.")
     if not is_in_unit_range(images):
         low, high = map(float, images.detach().aminmax())
         raise InputError(
             f"Float images must be in 0..1, and these span {low:.3g}..{high:.3g}. "
-            "Mix before normalizing or centering, and divide 0..255 floats by 255."
+            "Shift colors before normalizing or centering, and divide 0..255 floats by 255."
         )

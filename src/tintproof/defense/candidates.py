@@ -71,17 +71,18 @@ class CandidateTrainer:
             assert front.shield is not None
             with cached(thumbnails_for(model.preprocessing.of_one_size())) as cache:
                 fit_shield(self.trainer, front.shield, cache, self.recipes["shield"], self.threat.for_the_shield)
-        tuned = None
+        tuned, caution = None, 0.0
         if self.recipes.keys() - {"shield"}:
             with cached(geometry) as cache:
                 if "corrector" in self.recipes:
                     with cached(lambda picture: _small(geometry, picture)) as small:
                         front = self._with_corrector(front, small, cache)
                 if "network" in self.recipes:
-                    tuned = _with_front(model, front)
+                    # Behind the front end as it will be used, so that the network learns what that lets through.
+                    tuned = self._cautious(_with_front(model, front), caution := self._affordable_caution(model, front))
                     attacks = self.threat.training_attacks
                     fit_network(self.trainer, tuned, cache, self.recipes["network"], attacks, self.original)
-        return self._offers(starting_points, _with_front(model, front), tuned)
+        return self._offers(starting_points, _with_front(model, front), tuned, caution)
 
     def _with_corrector(self, front: FrontEnd, small: PixelCache, full: PixelCache) -> FrontEnd:
         with seeded_torch(self.trainer.seed, "corrector"):
@@ -101,32 +102,35 @@ class CandidateTrainer:
         return front
 
     def _offers(
-        self, starting_points: list[Candidate], fronted: Classifier, tuned: Classifier | None
+        self, starting_points: list[Candidate], fronted: Classifier, tuned: Classifier | None, caution: float
     ) -> Iterator[Candidate]:
         """One at a time, since each is a copy of the model."""
         has_front = bool(self.recipes.keys() & {"shield", "corrector"})
         front_name = " and ".join(f"a {stage}" for stage in ("shield", "corrector") if stage in self.recipes)
-        # Images held out of one set share its scenes, so they hide how often a corrector acts on new ones.
-        is_hard_to_judge = "corrector" in self.recipes and not self.chooser.is_unseen
-        cautions = _CAUTIONS[1:] if is_hard_to_judge else _CAUTIONS
         yield from starting_points
-        for caution in cautions if has_front else ():
-            yield Candidate(f"{front_name}{_in_words(caution)}", self._cautious(fronted, caution))
+        for each in self._cautions if has_front else ():
+            yield Candidate(f"{front_name}{_in_words(each)}", self._cautious(fronted, each))
         if tuned is None:
             return
-        # The boldest front end that leaves most of the allowance to the fine-tune.
-        affordable = (
-            each
-            for each in cautions
-            if self.chooser.estimated_cost(self._cautious(fronted, each)) <= self.chooser.allowed_cost / 3
-        )
-        caution = next(affordable, cautions[-1])
-        tuned = self._cautious(tuned, caution)
         behind = f" behind {front_name}{_in_words(caution)}" if has_front else ""
         share = self._affordable_share(tuned)
         for each in dict.fromkeys((1.0, share, share / 2)):
             blended = f", blended with the original at {each:.0%}" if each < 1 else ""
             yield Candidate(f"a fine-tune{behind}{blended}", self._blended(tuned, each), each)
+
+    @property
+    def _cautions(self) -> tuple[float, ...]:
+        """Images held out of one set share its scenes, so they hide how often a corrector acts on new ones."""
+        is_hard_to_judge = "corrector" in self.recipes and not self.chooser.is_unseen
+        return _CAUTIONS[1:] if is_hard_to_judge else _CAUTIONS
+
+    def _affordable_caution(self, model: Classifier, front: FrontEnd) -> float:
+        """The boldest front end that leaves most of the allowance to the fine-tune."""
+        for caution in self._cautions:
+            cost = self.chooser.estimated_cost(self._cautious(_with_front(model, front), caution))
+            if cost <= self.chooser.allowed_cost / 3:
+                break
+        return caution
 
     def _cautious(self, model: Classifier, caution: float) -> Classifier:
         model = copied(model).eval()

@@ -21,6 +21,10 @@ FOLDER = ".checkpoints"
 STAGES = ("shield", "corrector", "refinement", "network")
 
 
+def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(settings, default=repr)))
+
+
 class Checkpoints:
     """One file for each stage of a job, kept in its output folder until the model is written."""
 
@@ -31,19 +35,17 @@ class Checkpoints:
         ranks.from_leader(self._require_ours)
 
     def version_1_settings(self) -> dict[str, Any]:
-        """A job that was interrupted under other defaults ends with those that it began with."""
+        """Training that was interrupted under other defaults ends with those that it began with."""
+        state = self._stored()
+        return dict(state["settings"]) if state.get("format_version") == 1 else {}
 
-        def stored() -> dict[str, Any]:
-            with suppress(InputError):
-                for state in map(self._read, self._files()):
-                    return dict(state["settings"]) if state["format_version"] == 1 else {}
-            return {}
-
-        return self.ranks.from_leader(stored)
+    def stored_settings(self) -> dict[str, Any]:
+        """Those of the interrupted job, if there is one that can be read."""
+        return dict(self._stored().get("settings", {}))
 
     def begin(self, settings: Mapping[str, Any], overwrite: bool) -> None:
         """`settings` is everything that decides the weights. `overwrite` discards a job that had others."""
-        self._settings = json.loads(json.dumps(settings, default=repr))
+        self._settings = as_stored(settings)
         self.ranks.from_leader(lambda: self._require_resumable(overwrite))
 
     def save(self, stage: str, step: int, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -72,14 +74,23 @@ class Checkpoints:
         return int(state["step"])
 
     def discard(self) -> None:
-        """Remove the stages' own files, and nothing else that lies in a folder of this name."""
-        if not self.ranks.leads:
+        """Remove the stages' own files, and nothing else. Before `begin`, they may be another job's, and stay."""
+        if not (self.ranks.leads and self._settings):
             return
         for path in map(self._file, STAGES):
             path.unlink(missing_ok=True)
             draft_of(path).unlink(missing_ok=True)
         with suppress(OSError):
             self._folder.rmdir()
+
+    def _stored(self) -> dict[str, Any]:
+        def header() -> dict[str, Any]:
+            with suppress(InputError):
+                for state in map(self._read, self._files()):
+                    return {key: state[key] for key in ("format_version", "settings")}
+            return {}
+
+        return self.ranks.from_leader(header)
 
     def _file(self, stage: str) -> Path:
         return self._folder / f"{stage}.pt"

@@ -14,12 +14,14 @@ from tintproof.report import wording
 from tintproof.report.comparison import Comparison
 from tintproof.report.wording import points, span
 from tintproof.stats.compare import Change
+from tintproof.stats.limits import decide
 from tintproof.tasks.embedding import MOVED
 
 # Noise in the logits costs a classifier up to about 0.12 times its relative variance in accuracy, if its margins are
 # roughly normal. Outputs move about a quarter further on new scenes than on held-out images.
 _COST_OF_MOVING = 0.2
 _LEAST_GAIN = 0.005
+_ROUNDING = 1e-9
 # Among a few images, the nearest one rarely changes. Among many it does, and the less, the less an embedding moves.
 _WORTH_OF_STAYING_PUT = 0.05
 # On images that the model has memorized, every candidate is nearly always right. A fine-tune gains more on new ones.
@@ -110,7 +112,7 @@ class Chooser:
         return max(0.0, -clean.change, min(estimate, -clean.ci95[0]) if self.is_unseen else estimate)
 
     def _winner(self) -> Trial | None:
-        safe = [trial for trial in self.trials if trial.cost <= self.allowed_cost + 1e-9 and not trial.harms]
+        safe = [trial for trial in self.trials if trial.cost <= self.allowed_cost + _ROUNDING and not trial.harms]
         best = max(safe, key=lambda trial: trial.merit, default=None)
         # A method that was asked for by name need only do no harm.
         return None if best and self.options.method == "auto" and best.gain < _LEAST_GAIN else best
@@ -141,17 +143,18 @@ class Chooser:
 
 
 def require_no_harm(choice: str, comparison: Comparison, allowed: float) -> None:
-    """Clear harm is a loss beyond what is allowed, whose interval excludes no loss at all."""
+    """On clean images the measured loss counts, or the fewer images there were, the more would pass."""
     harms, cost = _harms_besides_clean(comparison, allowed), 0.0
     changed, interval = comparison.clean_answers_changed, comparison.clean_answers_changed_ci95
-    if comparison.clean and _is_harm(comparison, comparison.clean, allowed):
-        harms, cost = [_loss("on clean images", comparison.clean), *harms], -comparison.clean.change
-    elif not comparison.clean and changed and interval and interval[0] > allowed:
+    if (clean := comparison.clean) and -clean.change > allowed + _ROUNDING:
+        loss = f"{_loss('on clean images', clean)} ({span((-clean.ci95[1], -clean.ci95[0]))})"
+        harms, cost = [loss, *harms], -clean.change
+    elif not comparison.clean and changed and interval and decide(interval, allowed) == "failed":
         harms, cost = [f"changes {points(changed)}% ({span(interval)}) of the clean answers", *harms], changed
     if not harms:
         return
     message = f"On the images that were kept for the report, {choice} {', and '.join(harms[:2])}."
-    if "fine-tune" in choice:
+    if "fine-tune" in choice and len(harms) > bool(cost):
         raise NoSafeModel(f"{message} A front end alone changes less.", {"--method": "shield"})
     raise NoSafeModel(message, {"--max-clean-drop": f"{math.ceil(cost * 100)}%"} if cost else {})
 

@@ -21,6 +21,8 @@ from tintproof.models.corrector import Corrector
 from tintproof.models.front_end import FrontEnd
 from tintproof.models.shield import thumbnail
 from tintproof.runtime.randomness import Draws
+from tintproof.stats.figures import MEAN
+from tintproof.stats.ranges import LEADING_SETTINGS
 from tintproof.tasks import CLASSIFICATION
 
 _PIXEL_WEIGHT, _CHROMA_WEIGHT, _GATE_WEIGHT, _ANSWER_WEIGHT = 3, 6, 0.1, 0.2
@@ -100,7 +102,7 @@ def label_changes(
     sizes = Counter(classes.tolist())
     if sum(size >= _FEWEST_TURNED for size in sizes.values()) < 2:
         return
-    for condition in (each for each in conditions if each.attack.scope != "field"):  # A camera changes no label.
+    for condition in filter(_could_change_a_label, conditions):
         parameters = condition.parameters(Draws.keyed(0, condition.key, 0, sample.ids))
         answers, evidence = answers_and_evidence(condition.attack.render(sample.pixels, parameters))
         # As unremarkable as nine in ten of the images that really are of the class.
@@ -114,6 +116,12 @@ def label_changes(
             if count >= max(_FEWEST_TURNED, _TURNED_SHARE * sizes[before]):
                 yield LabelChange(condition.name, before, after)
                 break
+
+
+def _could_change_a_label(condition: Condition) -> bool:
+    """Under another light, or a real camera, a thing stays what it is, however the model takes it."""
+    is_light = condition.level is not None and not condition.level.position.keys().isdisjoint(LEADING_SETTINGS)
+    return not (is_light or condition.attack.scope == "field" or condition.attack.name == MEAN)
 
 
 def _corrector_of(front: FrontEnd) -> Corrector:

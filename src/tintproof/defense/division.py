@@ -1,4 +1,4 @@
-"""The images that hardening trains on, chooses on and reports on. None is in two of them, not even as a copy."""
+"""The images that hardening trains on, chooses on and reports on. No image, copy or group is in two of them."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Divider:
     ranks: Ranks
     _known: dict[tuple[object, int], Signatures] = field(default_factory=dict)
 
-    def divide(self, data: Source, eval_data: Source | None, most: int | None, may_hold_out: bool) -> Division:
+    def divide(self, data: Source, eval_data: Source | None, most: int | None) -> Division:
         """`most` limits the training images."""
         seed, training = self.running.seed, data.images(self.selection.split, FOR_TRAINING)
         test, validation = (
@@ -65,10 +65,10 @@ class Divider:
             if len(choosing) >= _FEWEST_TO_CHOOSE_ON:
                 training = self._enough(self._without(training, choosing))
                 return Division(training, choosing, report, True, f"Chosen on the {validation} split. {note}")
-        if may_hold_out and len(training) >= _FEWEST_TO_CHOOSE_ON:
+        if len(training) >= _FEWEST_TO_CHOOSE_ON:
             # Under another key than the report's images, which came first under the seed's own.
             kept, choosing = training.hold_out(_a_fifth(training, _MOST_TO_CHOOSE_ON), seed + 1)
-            if len(kept) >= len(choosing):
+            if len(kept := self._without(kept, choosing, "also among the images to choose on")) >= len(choosing):
                 return Division(kept, choosing, report, False, f"Chosen by how far the clean outputs moved. {note}")
         return Division(training, training, report, False, note)
 
@@ -85,17 +85,20 @@ class Divider:
             self._known.update(zip((keys[at] for at in missing), found, strict=True))
         return np.stack([self._known[key] for key in keys])
 
-    def _without(self, images: ImageSet, others: ImageSet) -> ImageSet:
+    def _without(self, images: ImageSet, others: ImageSet, why: str = "also among the audited images") -> ImageSet:
         if not len(images):
             return images
         is_copy = among(self.signatures(images), self.signatures(others))
-        return images.keeping((~is_copy).tolist(), "also among the audited images")
+        images = images.keeping((~is_copy).tolist(), why)
+        # Two data sets may well both number their patients from 1.
+        shared = set(others.groups or ()) - {""} if images.source == others.source else set()
+        return images.keeping([group not in shared for group in images.groups or ()], f"of a group that is {why}")
 
     def _enough(self, training: ImageSet) -> ImageSet:
         if len(training) < _FEWEST_TO_TRAIN_ON:
             raise InputError(
                 f"{training.source} has too few images to train on, apart from those that the result is audited on "
-                "and their copies. Give more."
+                "and their copies. Give more, and keep each patient, video or other group out of both splits."
             )
         return training
 

@@ -21,7 +21,7 @@ from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
 from tintproof.defense.augment import describe
 from tintproof.defense.budget import Budget
 from tintproof.defense.candidates import CandidateTrainer
-from tintproof.defense.checkpoint import Checkpoints
+from tintproof.defense.checkpoint import Checkpoints, as_stored
 from tintproof.defense.choosing import Chooser, Trial, require_no_harm
 from tintproof.defense.division import Divider
 from tintproof.defense.loop import Trainer
@@ -29,7 +29,7 @@ from tintproof.defense.options import HardenOptions
 from tintproof.defense.paired_audits import PairedAudits, on_samples
 from tintproof.defense.stages import Stages
 from tintproof.defense.targeting import Targeting
-from tintproof.errors import InputError, NoSafeModel
+from tintproof.errors import InputError, NoSafeModel, differences
 from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier
 from tintproof.models.front_end import shipped_shield
@@ -148,8 +148,7 @@ class _Job:
         self._original = given.working_copy(pick_device(options.running.device))
         self._outputs, self._budget = self._original.count_outputs(), Budget.of(self._original)
         self.checkpoints = Checkpoints(out, ranks)
-        self._begun = self.checkpoints.version_1_settings()
-        self._targeting = Targeting(given, options, was_begun=bool(self._begun))
+        self._targeting = Targeting(given, options)
         self._divider = Divider(given.preprocessing.geometry(), options.selection, options.running, ranks)
         self._scratch = draft / "scratch"
         self._scratch.mkdir()
@@ -166,9 +165,9 @@ class _Job:
 
     def train_and_choose(self, data: Source, eval_data: Source | None) -> Hardened:
         options, running, given = self._options, self._options.running, self._given
-        stages, named = Stages(self._original, options, self._budget, self._begun), self._targeting.named()
+        stages, named = Stages(self._original, options, self._budget), self._targeting.named()
         most = options.selection.limit or (None if named and stages.is_long(named) else _MOST_TO_TRAIN_ON)
-        division = self._divider.divide(data, eval_data, most, may_hold_out=not self._begun)
+        division = self._divider.divide(data, eval_data, most)
         training = division.training
         require_apart(self._out, *training.folders(), *division.report.folders())
         matches = self._matches(training)
@@ -192,7 +191,7 @@ class _Job:
             "attacks": describe(threat.training_attacks),
             **{stage: recipe.model_dump() for stage, recipe in recipes.items()},
         }
-        self.checkpoints.begin(self._basic_settings() | settings, running.overwrite)
+        self._begin(self._basic_settings() | settings)
         trainer = Trainer(running.seed, self._original.mean.device, self.checkpoints, running.progress)
         chooser = Chooser(audits, division.is_unseen, options.hardening)
         candidates = CandidateTrainer(self._original, trainer, recipes, threat, self._budget, chooser)
@@ -206,6 +205,18 @@ class _Job:
         settings["left_out"] = [change.condition for change in candidates.left_out]
         result = Hardened(model, choice, division.note, remarks, chooser.trials)
         return self._checked_and_written(result, division.report, threat.audited_attacks, settings)
+
+    def _begin(self, settings: dict[str, Any]) -> None:
+        """Earlier releases stored no conditions, and made other choices than this one would."""
+        stored, running = self.checkpoints.stored_settings(), self._options.running
+        is_this_job = all(stored.get(name) == settings[name] for name in ("method", "model", "seed"))
+        if (
+            starts_again := is_this_job
+            and "conditions" not in stored
+            and bool(differences(stored, as_stored(settings)))
+        ):
+            running.progress.note("The interrupted job is from an earlier release, so it starts again.")
+        self.checkpoints.begin(settings, running.overwrite or starts_again)
 
     def _checked_and_written(
         self, result: Hardened, images: ImageSet | None, targets: Mapping[str, Attack], settings: dict[str, Any]
@@ -225,7 +236,7 @@ class _Job:
             result, audit_keywords={"conditions": conditions, **limit_keywords(self._targeting.line, labeled)}
         )
         provenance = {"command": "harden", **self._basic_settings(), **settings, "choice": result.choice}
-        provenance |= {"conditions": conditions, "improvement": model.improvement}
+        provenance |= {"improvement": model.improvement}
         self._ranks.from_leader(lambda: self._write(result, audits, provenance | {"versions": software_versions()}))
         return result
 
@@ -265,4 +276,5 @@ class _Job:
 
     def _basic_settings(self) -> dict[str, Any]:
         method, seed = self._options.hardening.method, self._options.running.seed
-        return {"method": method, "model": self._given.fingerprint(), "seed": seed}
+        conditions = str(self._targeting.conditions)
+        return {"method": method, "model": self._given.fingerprint(), "seed": seed, "conditions": conditions}

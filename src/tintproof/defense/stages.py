@@ -30,7 +30,6 @@ class Stages:
     model: Classifier
     options: HardenOptions
     budget: Budget
-    begun: Mapping[str, Any]  # The settings of an interrupted job of version 1.
 
     def recipes(self, threat: Threat, share_of_classes: float) -> dict[str, Recipe]:
         recipes = {} if self._method == "finetune" else self._front_end_recipes(threat)
@@ -68,7 +67,7 @@ class Stages:
         recipes = {}
         if threat.for_the_shield:
             cap = {"max_steps": _SHIELD_STEPS_IN_AUTO} if self._method == "auto" else {}
-            recipes["shield"] = self._front_end_recipe("shield", cap | self.begun.get("shield", {}))
+            recipes["shield"] = self._front_end_recipe("shield", cap)
         if threat.camera:
             recipes["corrector"] = recipes["refinement"] = first = self._front_end_recipe("corrector", {})
             if self._has_gradients:
@@ -89,7 +88,7 @@ class Stages:
 
     def _network_recipe(self, threat: Threat) -> Recipe:
         if self.is_long(threat):
-            return self._users_recipe("finetune", self.begun.get("network", {}))
+            return self._users_recipe("finetune", {})
         return self._users_recipe(
             "distill", _exactly(self.budget.steps(_BATCH_SIZE, _FEWEST_STEPS, _MOST_TUNING_STEPS))
         )
@@ -101,8 +100,7 @@ class Stages:
         return recipe
 
     def _defaults(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        as_begun = {"min_steps": None} if self.begun else {}
-        return {"flip": are_everyday_objects(self.model.classes), **as_begun, **own}
+        return {"flip": are_everyday_objects(self.model.classes), **own}
 
 
 def _exactly(steps: int) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from tintproof.defense.options import HardenOptions
 from tintproof.defense.paired_audits import PairedAudits
 from tintproof.defense.threat import Threat
 from tintproof.errors import InputError, NoSafeModel
-from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier
 from tintproof.report.result import Report
 from tintproof.report.store import load_report
@@ -26,7 +25,6 @@ from tintproof.tasks import EMBEDDING
 class Targeting:
     model: Classifier
     options: HardenOptions
-    was_begun: bool  # Whether an interrupted job of version 1 is resumed, which knew only the paper's attack.
 
     @cached_property
     def requested(self) -> dict[str, Attack]:
@@ -46,16 +44,8 @@ class Targeting:
         return {UNSCOPED: line.get("camera", line.get(UNSCOPED, DEFAULT_LIMIT))}
 
     def named(self) -> Threat | None:
-        """Asked for by name, a method is the paper's defense for the models that the paper's attack was made for."""
-        hardening = self.options.hardening
-        if augment := self.options.training.augment:
-            return self._threat_of(augment)
-        is_the_papers = hardening.method != "auto" and are_everyday_objects(self.model.classes, all_of_them=True)
-        return (
-            self.the_papers()
-            if self.was_begun or (is_the_papers and not hardening.from_run and not self.options.shifts.conditions)
-            else None
-        )
+        augment = self.options.training.augment
+        return self._threat_of(augment) if augment else None
 
     def with_the_field(self, named: Threat | None, survey: Survey) -> Threat:
         if survey.info.shift is None:

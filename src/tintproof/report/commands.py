@@ -47,6 +47,10 @@ class NextCommands:
         source = {"from_run": run} if run else {}
         return self._on_the_inputs("harden", [], {**source, **self._conditions, "out": f"{run or 'model'}-hardened"})
 
+    def transform(self) -> str:
+        run = self.report.provenance.invocation.run
+        return f"tintproof.RandomLight.from_run({repr(run) if run else 'report'})"
+
     def gate(self) -> str:
         keywords = {**self._conditions, **self._limits}
         if run := self.report.provenance.invocation.run:

@@ -113,8 +113,8 @@ def headline(decision: Decision) -> str:
             "The gate cannot decide, and the run used only part of the data. Give audit these same limits and it goes "
             "on until they are decided. An attack named with --attack takes more as in 'exposure:images=5000'."
         )
-    if classes := [check.weak_class.name for check in exhausted if check.weak_class]:
-        return f"The gate cannot decide: the class {classes[0]} may have collapsed. More images of it would tell."
+    if weak := max(exhausted, key=lambda check: check.badness).weak_class:
+        return f"The gate cannot decide: the class {weak.name} may have collapsed. More images of it would tell."
     if None in (needs := [check.images_needed for check in exhausted]):
         return "The gate cannot decide: a result sits on its limit, so more images may not help."
     needed = max(filter(None, needs))

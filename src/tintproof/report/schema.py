@@ -265,6 +265,7 @@ class Verdict(Record):
     details: list[str]
     advice: str
     command: str | None = None
+    transform: str | None = None  # Beside a command that hardens: the same fix for the user's own training loop.
     asides: list[str] = []  # On the bugs, stress tests and searches, which do not decide it.
     working_range: dict[str, Range] = {}  # By setting, each changed on its own.
 

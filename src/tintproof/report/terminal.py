@@ -26,6 +26,8 @@ def report_view(report: Figures, verdict: Verdict, everything: bool = False) -> 
     """The verdict and the next step, on one screen. The table has the attacks that were named, or `everything`."""
     doubts = finding_lines(finding for finding in report.findings if not finding.serious)
     command = [Unwrapped(f"  {verdict.command}")] if verdict.command else []
+    if verdict.transform:
+        command.append(Unwrapped(f"Or, if you retrain, add {verdict.transform} to your transforms."))
     headline = plain(verdict.headline, f"bold {_COLORS[verdict.tone]}")
     lead = Group(headline, _bullets(verdict.details), *doubts, plain(verdict.advice, "bold"), *command, "")
     if report.portraits:

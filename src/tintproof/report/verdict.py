@@ -44,13 +44,14 @@ def verdict_of(report: Figures) -> Verdict:
     if "field" in report.attacks:
         details = [*_about_the_fields_shift(report), *([f"Under other light: {headline}"] if camera else []), *details]
         headline = _about_the_field(report, camera)
-    advice, command = _next_step(report, decision)
+    (advice, command), commands = _next_step(report, decision), NextCommands(report)
     verdict = Verdict(
         outcome=outcomes[decision.outcome] if report.decisive else "undecided",
         headline=headline or "Undecided: nothing that light or cameras do was tested.",
         details=[*details, *uncleared_in_words(decision)],
         advice=advice,
         command=command,
+        transform=commands.transform() if command == commands.harden() else None,
         asides=list(_asides(report)),
         working_range=_working_range(report).ranges,
     )
@@ -134,8 +135,9 @@ def _working_range(report: Figures) -> WorkingRange:
 
 
 def _where_it_works(report: Figures, decision: Decision) -> list[str]:
-    if conditions := report.holds_under:
-        return [f"It holds {wording.extent(conditions.varied_ranges)}."]
+    if (narrower := report.holds_under) and (stated := report.provenance.settings.conditions):
+        ranges = {name: narrower.ranges[name] for name in stated.varied_ranges}
+        return [f"It holds {wording.extent(ranges, (name for name in ranges if ranges[name] != stated.ranges[name]))}."]
     found = _working_range(report)
     if not found.ranges or any(finding.prevents_passing for finding in decision.findings):
         return []

@@ -1,7 +1,7 @@
 """Numbers and shifts in the words of someone who owns a camera. The terminal, the pages and the verdicts share them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from tintproof.conditions import DAYLIGHT, Range
 from tintproof.report.schema import PhysicalShift
@@ -91,10 +91,11 @@ def caption(name: str, strength: str | None) -> str:
     return f"{name} {strength.split()[-1]}" if name in ("gamma", "hue", "saturation") else strength
 
 
-def extent(ranges: Mapping[str, Range]) -> str:
-    """Such as `from 4000 K to 10000 K and within 2 stops`. Other settings are named only where there are not these."""
+def extent(ranges: Mapping[str, Range], also: Iterable[str] = ()) -> str:
+    """Such as `from 4000 K to 10000 K and within 2 stops`. Without either, it names the other settings."""
     leading = [setting for setting in LEADING_SETTINGS if setting in ranges]
-    return " and ".join(_extent_of(setting, *ranges[setting]) for setting in leading or ranges)
+    parts = [_extent_of(setting, *ranges[setting]) for setting in dict.fromkeys([*(leading or ranges), *also])]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def _extent_of(setting: str, low: float, high: float) -> str:
