@@ -210,7 +210,7 @@ def bootstrap_coverage(
     sample: Callable[[int, np.random.Generator], Outcomes],
     counts: Sequence[int],
     repeats: int,
-    population: int = 10_000,
+    population: int,
 ) -> Iterator[np.ndarray]:
     """For each count: how often mAP's interval holds the truth, how often its drop's does, and mAP's bias."""
     world = sample(population, np.random.default_rng(0))
@@ -266,8 +266,9 @@ def verdicts(repeats: int) -> float:
 def bootstrap(repeats: int) -> float:
     print("| Model | Images | mAP's interval covers | Its drop's | mAP is too high by |\n" + "|---" * 5 + "|")
     lowest, counts = 1.0, (25, 100, 400)
-    for name, sample, times in (("Tagger", tagger_sample, repeats // 2), ("Detector", detector_sample, repeats // 10)):
-        for count, figures in zip(counts, bootstrap_coverage(sample, counts, times), strict=True):
+    models = (("Tagger", tagger_sample, repeats // 2, 400_000), ("Detector", detector_sample, repeats // 10, 10_000))
+    for name, sample, times, population in models:
+        for count, figures in zip(counts, bootstrap_coverage(sample, counts, times, population), strict=True):
             print(f"| {name} | {count} | {cell(figures).replace('/', '|')} |", flush=True)
             lowest = min(lowest, *figures[:2])
     return lowest

@@ -2,7 +2,7 @@
 
     python benchmarks/time_to_verdict.py DATA [resnet18] [dinov2] [detr]
 
-It takes the release from this checkout's history. All three cases take about 45 minutes on two cores.
+It takes the release from this checkout's history. All three cases take about 50 minutes on two cores.
 """
 
 import argparse
@@ -49,12 +49,12 @@ def main() -> None:
             model, images = CASES[case]
             tintproof.load_model(model)  # So that neither side pays for the download.
             seconds, outcomes = [], []
-            for source in (folder / "src", CHECKOUT / "src"):
+            for source in (CHECKOUT / "src", folder / "src"):
                 run = folder / f"{case}-{len(seconds)}"
                 seconds.append(seconds_for(source, ["audit", model, args.data / images, "--out", run]))
                 outcomes.append(json.loads((run / "report.json").read_bytes())["verdict"]["outcome"])
-            before, now = (f"{time:.0f} s ({outcome})" for time, outcome in zip(seconds, outcomes, strict=True))
-            ratio = f"{seconds[0] / seconds[1]:.1f} times sooner (target {TARGET})"
+            now, before = (f"{time:.0f} s ({outcome})" for time, outcome in zip(seconds, outcomes, strict=True))
+            ratio = f"{seconds[1] / seconds[0]:.1f} times sooner (target {TARGET})"
             print(f"{case}: release {before}, now {now}, {ratio}", flush=True)
 
 

@@ -39,6 +39,13 @@ def test_shows_the_gain_and_the_class_that_paid_for_it(runs):
     assert "Classes that lost clean accuracy: blue." in verdict.details[-1]
 
 
+def test_a_bug_that_the_suite_added_stands_below_the_headline(runs):
+    default = {"attacks": None, "conditions": "stops=-1..1"}
+    summary = summary_of_change(compare(*reversed(runs(default, default))))
+    assert (summary.tone != "bad", "bgr" in summary.headline) == (True, False)
+    assert summary.details[-1].startswith("Beyond what cameras do, it got worse under bgr")
+
+
 def test_without_labels_fewer_flips_are_better(runs, tmp_path):
     comparison = compare(*runs(data=tmp_path / "data/blue"))
     assert (comparison.clean, comparison.attacks["bgr"].change, comparison.clean_answers_changed) == (None, -1, 1)

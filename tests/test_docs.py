@@ -46,18 +46,18 @@ def test_the_walkthrough_runs_as_it_is_written(cli, tmp_path, monkeypatch):
     """A toy stands in for the network and the photos."""
     monkeypatch.chdir(tmp_path)
     for seed, split in enumerate(("train", "test")):
-        write_lamp_folders(tmp_path / "groceries" / split, 100, seed)
+        write_lamp_folders(tmp_path / "cells" / split, 100, seed)
     save_file(Lamp().state_dict(), "model.safetensors")
     Path("model.toml").write_text('size = 8\nmean = 0\nstd = 1\nclasses = ["dim", "bright"]')
     page = ROOT / "docs/walkthrough.md"
 
     for command in commands(page):
-        line = shlex.join(command).replace("mobilenetv3_small_100", "toys:Lamp")
-        line = re.sub(r"^(audit|export) models/fixed", r"\1 toys:Lamp --weights models/fixed", line)
+        line = shlex.join(command).replace("nets.py:build", "toys:Lamp")
         brief = ["--method", "shield"] if command[0] == "harden" else []
         cli(*shlex.split(line), *brief, expect=1 if command[:2] == ["gate", "runs/before"] else 0)
     names = {}
     for block in blocks(page, "python"):
         exec(block, names)
     assert names["report"].verdict.outcome == "breaks"
+    assert tintproof.load_report("runs/after").verdict.outcome == "holds"
     assert tintproof.load_model("fixed.onnx").is_hardened

@@ -103,7 +103,8 @@ def test_losing_a_lucky_gain_is_no_harm_but_losing_more_is(fixed):
         clean = comparison.clean.model_copy(update={"before": 0.9, "after": 0.9})
         figures = {"before": before, "after": after, "change": change, "joint_ci95": (change - 0.02, change + 0.02)}
         attacks = {"exposure": clean.model_copy(update=figures)}
-        return comparison.model_copy(update={"clean": clean, "attacks": attacks, "levels": {}})
+        in_words = {"exposure": "under exposure"}
+        return comparison.model_copy(update={"clean": clean, "attacks": attacks, "levels": {}, "in_words": in_words})
 
     require_no_harm("it", with_exposure(0.93, 0.885), 0.01)
     with pytest.raises(NoSafeModel, match=r"loses 5\.0 points under exposure"):
@@ -127,6 +128,13 @@ def test_a_model_that_still_breaks_is_told_what_was_fixed_where_it_holds_and_wha
     assert (
         eval(report.verdict.command, {"tintproof": tintproof, "model": model, "data": data}).verdict.outcome == "holds"
     )
+
+
+def test_conditions_with_no_change_of_light_left_are_not_offered_for_a_gate(tmp_path):
+    model = lamp_model()
+    model.is_hardened = True
+    report = audit(model, write_lamp_folders(tmp_path, 100), suite="camera", conditions="stops=-2..2,hue=-5..5")
+    assert (report.verdict.outcome, report.holds_under, report.verdict.command) == ("breaks", None, None)
 
 
 def test_it_takes_its_conditions_and_limit_from_the_audit_and_hands_them_on(lamps, tmp_path, briefly):

@@ -143,7 +143,7 @@ def test_many_small_samples_at_once_get_the_paired_interval_of_each():
 
 
 def test_maps_interval_covers_the_truth_though_few_images_flatter_it():
-    ((score, drop, bias),) = bootstrap_coverage(tagger_sample, [25], repeats=100)
+    ((score, drop, bias),) = bootstrap_coverage(tagger_sample, [25], repeats=100, population=10_000)
     assert (min(score, drop) >= 0.93, bias > 0.03) == (True, True)
 
 

@@ -224,7 +224,7 @@ def test_compare_takes_the_worst_strength_and_joins_on_ids(model, tmp_path):
     assert (comparison.images, change.after) == (400, worse.attacks["exposure:stops=-2/-1/1"].accuracy)
     assert change.ci95[0] < change.change < change.ci95[1] < -0.1
     assert list(comparison.conditions_that("bad")) == ["exposure at -2 stops"]
-    assert summary_of_change(comparison).headline == "The model got worse under exposure at -2 stops."
+    assert summary_of_change(comparison).headline == "The model got worse at 2 stops too dark."
 
 
 def test_images_too_few_to_clear_a_model_are_not_spent_on_trying(model, large_images):

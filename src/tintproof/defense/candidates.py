@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +53,7 @@ class CandidateTrainer:
 
     def train(
         self, images: ImageSet, matches: Mapping[str, int], scratch: Path, workers: int | None
-    ) -> Iterator[Candidate]:
-        """All training is done before the first candidate is offered."""
+    ) -> list[Candidate]:
         mine, geometry = self.trainer.share(images), self.original.preprocessing.of_one_size().geometry()
 
         @contextmanager
@@ -67,7 +67,7 @@ class CandidateTrainer:
         if "shield" in self.recipes:
             if front.shield is None:
                 front = front._replace(shield=shipped_shield().to(self.trainer.device))
-                starting_points.append(Candidate("the shipped shield", _with_front(model, front)))
+                starting_points.append(Candidate("the shipped shield", partial(copied, _with_front(model, front))))
             assert front.shield is not None
             with cached(thumbnails_for(model.preprocessing.of_one_size())) as cache:
                 fit_shield(self.trainer, front.shield, cache, self.recipes["shield"], self.threat.for_the_shield)
@@ -82,7 +82,7 @@ class CandidateTrainer:
                     tuned = self._cautious(_with_front(model, front), caution := self._affordable_caution(model, front))
                     attacks = self.threat.training_attacks
                     fit_network(self.trainer, tuned, cache, self.recipes["network"], attacks, self.original)
-        return self._offers(starting_points, _with_front(model, front), tuned, caution)
+        return [*starting_points, *self._offers(_with_front(model, front), tuned, caution)]
 
     def _with_corrector(self, front: FrontEnd, small: PixelCache, full: PixelCache) -> FrontEnd:
         with seeded_torch(self.trainer.seed, "corrector"):
@@ -101,22 +101,18 @@ class CandidateTrainer:
         fit_corrector(self.trainer, "refinement", front, images, recipe, self.threat.camera, model)
         return front
 
-    def _offers(
-        self, starting_points: list[Candidate], fronted: Classifier, tuned: Classifier | None, caution: float
-    ) -> Iterator[Candidate]:
-        """One at a time, since each is a copy of the model."""
+    def _offers(self, fronted: Classifier, tuned: Classifier | None, caution: float) -> Iterator[Candidate]:
         has_front = bool(self.recipes.keys() & {"shield", "corrector"})
         front_name = " and ".join(f"a {stage}" for stage in ("shield", "corrector") if stage in self.recipes)
-        yield from starting_points
         for each in self._cautions if has_front else ():
-            yield Candidate(f"{front_name}{_in_words(each)}", self._cautious(fronted, each))
+            yield Candidate(f"{front_name}{_in_words(each)}", partial(self._cautious, fronted, each))
         if tuned is None:
             return
         behind = f" behind {front_name}{_in_words(caution)}" if has_front else ""
         share = self._affordable_share(tuned)
         for each in dict.fromkeys((1.0, share, share / 2)):
             blended = f", blended with the original at {each:.0%}" if each < 1 else ""
-            yield Candidate(f"a fine-tune{behind}{blended}", self._blended(tuned, each), each)
+            yield Candidate(f"a fine-tune{behind}{blended}", partial(self._blended, tuned, each), each)
 
     @property
     def _cautions(self) -> tuple[float, ...]:

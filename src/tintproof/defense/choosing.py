@@ -1,7 +1,7 @@
 """Do no harm: what each candidate costs and gains against the original model, and which one wins."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
@@ -10,7 +10,6 @@ from tintproof.defense.options import Hardening
 from tintproof.defense.paired_audits import PairedAudits
 from tintproof.errors import NoSafeModel
 from tintproof.models.classifier import Classifier
-from tintproof.report import wording
 from tintproof.report.comparison import Comparison
 from tintproof.report.wording import points, span
 from tintproof.stats.compare import Change
@@ -30,7 +29,7 @@ _HIDDEN_GAIN_OF_A_FINE_TUNE = 0.01
 
 class Candidate(NamedTuple):
     name: str
-    model: Classifier
+    build: Callable[[], Classifier]  # Each is a copy of the model, so only one is made at a time.
     tuned_share: float = 0  # How much of a fine-tune its weights hold.
 
 
@@ -63,17 +62,13 @@ class Chooser:
         """A model stays right on images that it has memorized long after it fails on others. Its outputs show it."""
         return _COST_OF_MOVING * self.audits.movement(model) ** 2
 
-    def choose(self, candidates: Iterable[Candidate], targeted: Collection[str]) -> Candidate:
+    def choose(self, candidates: Sequence[Candidate], targeted: Collection[str]) -> Candidate:
         """The original model is always a candidate, which costs and gains nothing. If it wins, there is no result."""
-        best = None
         for number, candidate in enumerate(candidates, 1):
-            comparison = self.audits.compared(candidate.model, f"Trying candidate {number}")
-            self.trials.append(self._trial(candidate, comparison, targeted))
-            if self._winner() is self.trials[-1]:
-                best = candidate
-        if best is None:
+            self.trials.append(self._trial(candidate, f"Trying candidate {number} of {len(candidates)}", targeted))
+        if not (winner := self._winner()):
             raise self._refusal()
-        return best
+        return candidates[self.trials.index(winner)]
 
     def remarks(self) -> list[str]:
         chosen, dearer = self._winner(), self._cheapest_beyond_the_limit()
@@ -82,14 +77,12 @@ class Chooser:
         more = points(dearer.gain - chosen.gain)
         return [f"--max-clean-drop {_price(dearer)}% would allow a model that gains about {more} points more."]
 
-    def _trial(self, candidate: Candidate, comparison: Comparison, targeted: Collection[str]) -> Trial:
-        cost, better = self._clean_cost(candidate.model, comparison), 1 if comparison.clean else -1
-        gains = {}
-        for key, result in self.audits.before.attacks.items():
-            levels = result.sweep.levels if result.sweep else [None]
-            for level, (name, change) in zip(levels, comparison.conditions_of(key).items(), strict=True):
-                if name in targeted:
-                    gains[wording.under_level(key, result.name, level)] = better * change.change
+    def _trial(self, candidate: Candidate, title: str, targeted: Collection[str]) -> Trial:
+        model = candidate.build()
+        comparison = self.audits.compared(model, title)
+        cost, better = self._clean_cost(model, comparison), 1 if comparison.clean else -1
+        changes = (each for key in comparison.attacks for each in comparison.conditions_of(key).items())
+        gains = {comparison.in_words[name]: better * change.change for name, change in changes if name in targeted}
         where = max(gains, key=gains.__getitem__)
         # What a candidate costs on clean images it costs under mild shifts too, which is no further harm.
         harms = _harms_besides_clean(comparison, max(self.allowed_cost, cost))
@@ -161,7 +154,7 @@ def require_no_harm(choice: str, comparison: Comparison, allowed: float) -> None
 
 def _harms_besides_clean(comparison: Comparison, allowed: float) -> list[str]:
     changes = {
-        f"under {name}": _without_luck(change, comparison.clean)
+        comparison.in_words[name]: _without_luck(change, comparison.clean)
         for name, change in comparison.conditions_that("bad").items()
     }
     changes |= {f"on the class {name}": change for name, change in comparison.costliest_classes.items()}

@@ -196,14 +196,15 @@ class _Job:
         chooser = Chooser(audits, division.is_unseen, options.hardening)
         candidates = CandidateTrainer(self._original, trainer, recipes, threat, self._budget, chooser)
         offers = candidates.train(training, matches, self._scratch, running.workers)
-        choice, model, _ = chooser.choose(offers, candidates.threat.condition_names)
+        winner = chooser.choose(offers, candidates.threat.condition_names)
+        model = winner.build()
 
         known = [] if given.training_images is None else [given.training_images]
         model.training_images = np.vstack([*known, *map(self._divider.signatures, (training, division.choosing))])
         titles = given.class_titles(self._outputs, matches)
         remarks += [*(change.in_words(titles) for change in candidates.left_out), *chooser.remarks()]
         settings["left_out"] = [change.condition for change in candidates.left_out]
-        result = Hardened(model, choice, division.note, remarks, chooser.trials)
+        result = Hardened(model, winner.name, division.note, remarks, chooser.trials)
         return self._checked_and_written(result, division.report, threat.audited_attacks, settings)
 
     def _begin(self, settings: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from tintproof.attacks.catalog import Shifts
 from tintproof.attacks.combined import Corners
 from tintproof.report.result import Report
 from tintproof.runtime.randomness import Draws
-from tintproof.stats.figures import MEAN
+from tintproof.stats.figures import MEAN, name_of
 from tintproof.stats.limits import DEFAULT_LIMIT
 from tintproof.tasks.embedding import MOVED
 
@@ -41,7 +41,7 @@ class Condition(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.key} at {self.level.label}" if self.level else self.key
+        return name_of(self.key, self.level.label if self.level else None)
 
     def parameters(self, draws: Draws) -> Tensor:
         return self.attack.at(self.level, draws) if self.level else self.attack.draw(draws)

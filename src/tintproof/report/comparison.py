@@ -17,7 +17,7 @@ from tintproof.report.summary import summary_of_change
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.text import plain
 from tintproof.stats.compare import change_between, changes_by_class, paired, worst_against_worst
-from tintproof.stats.figures import DECISIVE
+from tintproof.stats.figures import DECISIVE, conditions_in
 from tintproof.stats.intervals import Indices, rate
 from tintproof.stats.outcomes import Outcomes
 from tintproof.stats.rows import Rows
@@ -97,6 +97,7 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
     if titles and titles == second.report.provenance.model.classes:
         changed = rate(~clean[0].task.keeps(clean[1].clean, clean[0].clean), clean[0].design)
     per_class = changes_by_class(*clean, _same_classes(first.report, second.report)) if labeled else {}
+    leading = [key for key in attacks if key in first.report.decisive or first.report.attacks[key].named]
     return Comparison(
         before=first.report.provenance,
         after=second.report.provenance,
@@ -112,6 +113,8 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
         further={
             key: _further_changes(first.report.attacks[key], second.report.attacks[pairs[key]]) for key in attacks
         },
+        leading=leading or list(attacks),
+        in_words={each.name: wording.under(each) for each in conditions_in(first.report.attacks)},
         verdicts=(first.report.verdict, second.report.verdict),
         retests=_retests(first.report, second.report, second.rows, pairs),
         unpaired=[key for key in first.report.attacks if key not in pairs]

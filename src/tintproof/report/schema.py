@@ -1,5 +1,6 @@
 """What report.json holds, besides the `stats.figures` that it is built on."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -20,6 +21,7 @@ from tintproof.stats.figures import (
     Record,
     Scope,
     Scores,
+    name_of,
 )
 from tintproof.stats.limits import Limits, decide
 from tintproof.tasks import TASKS
@@ -383,6 +385,10 @@ class Changes(Record):
     # After minus before, for what else the task measures under each attack, as means over its strengths.
     further: dict[str, dict[str, float]] = Field(repr=False)
     unpaired: list[str]
+    # The attacks that the headline is about. It spares the bugs, stress tests and searches that a suite added.
+    leading: list[str] = Field(repr=False)
+    # Such as `under warm bulbs (3000 K)`, for each name that `conditions_of` gives.
+    in_words: dict[str, str] = Field(repr=False)
     verdicts: tuple[Verdict, Verdict] = Field(repr=False)
     retests: list[Retest] = Field(repr=False)
 
@@ -393,14 +399,13 @@ class Changes(Record):
         return "bad" if decide(harm, 0) == "failed" else "good" if harm[1] < 0 else "unclear"
 
     def conditions_of(self, key: str) -> dict[str, Change]:
-        levels = {f"{key} at {label}": change for label, change in self.levels.get(key, {}).items()}
+        levels = {name_of(key, label): change for label, change in self.levels.get(key, {}).items()}
         return levels or {key: self.attacks[key]}
 
-    def conditions_that(self, tone: Tone) -> dict[str, Change]:
-        """Every attack and strength with this tone, from the largest change down."""
-        found = [
-            each for key in self.attacks for each in self.conditions_of(key).items() if self.tone_of(each[1]) == tone
-        ]
+    def conditions_that(self, tone: Tone, keys: Iterable[str] = ()) -> dict[str, Change]:
+        """Every strength with this tone, of these attacks or else of all, from the largest change down."""
+        conditions = (each for key in keys or self.attacks for each in self.conditions_of(key).items())
+        found = [(name, change) for name, change in conditions if self.tone_of(change) == tone]
         return dict(sorted(found, key=lambda item: -abs(item[1].change)))
 
     @property

@@ -2,7 +2,7 @@
 
 from tintproof.report.schema import Changes, Figures, Summary, Tone
 from tintproof.report.verdict import worst_condition
-from tintproof.report.wording import count, percent, points, span, under
+from tintproof.report.wording import count, listed, percent, points, span, under
 from tintproof.stats.compare import Change
 from tintproof.stats.figures import MEAN
 
@@ -13,10 +13,10 @@ def summary_of_change(comparison: Changes) -> Summary:
     clean = comparison.clean and comparison.tone_of(comparison.clean)
 
     def where(tone: Tone) -> list[str]:
-        names = list(comparison.conditions_that(tone))
+        names = [comparison.in_words[name] for name in comparison.conditions_that(tone, comparison.leading)]
         named = _MOST_NAMED if tone == "bad" or len(names) <= _MOST_NAMED else 1
-        rest = f", and {count(len(names) - named, 'more condition')}" if len(names) > named else ""
-        shifted = [f"under {'; '.join(names[:named])}{rest}"] if names else []
+        rest = f", and under {count(len(names) - named, 'more condition')}" if len(names) > named else ""
+        shifted = [f"{'; '.join(names[:named])}{rest}"] if names else []
         return ["on clean images", *shifted] if clean == tone else shifted
 
     harmed, helped = where("bad"), where("good")
@@ -58,16 +58,18 @@ def _about_a_gain(comparison: Changes, gain: str, details: list[str]) -> Summary
 
 def _details(comparison: Changes) -> list[str]:
     def sentence(subject: str, change: Change) -> str:
+        sample = f" on {count(change.images, 'image')}" if change.images < comparison.images else ""
         return (
-            f"{subject} went from {percent(change.before)} to {percent(change.after)}: "
+            f"{subject} went from {percent(change.before)} to {percent(change.after)}{sample}: "
             f"{points(change.change, signed=True)} points (95% interval {span(change.ci95, signed=True)})."
         )
 
-    conditions = [each for key in comparison.attacks for each in comparison.conditions_of(key).items()]
+    conditions = [each for key in comparison.leading for each in comparison.conditions_of(key).items()]
     # By the end of the interval that is nearer to zero, since the largest estimate may rest on a few images.
     name, largest = max(conditions, key=lambda item: (max(item[1].ci95[0], -item[1].ci95[1], 0), abs(item[1].change)))
     measure = comparison.score_name if comparison.clean else "the flip rate"
-    details = [sentence(f"Under {name}, {measure}", largest)] if name != MEAN else []
+    where = comparison.in_words[name]
+    details = [sentence(f"{where[0].upper()}{where[1:]}, {measure}", largest)] if name != MEAN else []
     if mean := comparison.attacks.get(MEAN):
         details.append(sentence(f"As a mean over the conditions, {measure}", mean))
     if comparison.clean:
@@ -83,6 +85,9 @@ def _details(comparison: Changes) -> list[str]:
         details.append(
             f"Classes that lost clean {comparison.score_name}: {', '.join(losers[:5])}. Color may be their label."
         )
+    leading = comparison.conditions_that("bad", comparison.leading)
+    if others := [name for name in comparison.conditions_that("bad") if name not in leading]:
+        details.append(f"Beyond what cameras do, it got worse under {listed(others)}.")
     if comparison.unpaired:
         details.append(f"In one run only, so not compared: {', '.join(comparison.unpaired)}.")
     return details

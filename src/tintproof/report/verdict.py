@@ -10,7 +10,7 @@ from tintproof.report.schema import AttackResult, Figures, Tone, Verdict
 from tintproof.report.wording import count, percent, points, span
 from tintproof.stats.figures import MEAN, Condition, Finding, Interval, Measured, Scores, conditions_in
 from tintproof.stats.limits import Check, Decision, Limits, outcome_of
-from tintproof.stats.ranges import WorkingRange, departures, working_range
+from tintproof.stats.ranges import LEADING_SETTINGS, WorkingRange, departures, working_range
 from tintproof.tasks import TASKS
 
 Results = Mapping[str, AttackResult]
@@ -81,7 +81,9 @@ def narrower_conditions(report: Figures) -> Conditions | None:
 
     found = working_range(report.within("camera"), lambda each: any(map(cannot_pass, line.on_condition(each))))
     narrower = conditions.within(found.ranges) if found.beyond else conditions.halved()
-    return narrower if narrower.varied_ranges and narrower != conditions else None
+    # A pass that is left with no change of light or exposure would be of no use to anyone.
+    wanted = conditions.varied_ranges.keys() & LEADING_SETTINGS or conditions.varied_ranges.keys()
+    return narrower if wanted & narrower.varied_ranges.keys() and narrower != conditions else None
 
 
 def uncleared_in_words(decision: Decision) -> list[str]:

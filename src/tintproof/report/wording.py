@@ -107,7 +107,9 @@ def _extent_of(setting: str, low: float, high: float) -> str:
         return f"within {_stops(high)}" if high else "only at the right exposure"
     if setting == "stops":
         return f"from {low:+zg} to {high:+zg} stops".replace("+0 ", "0 ")
-    return f"with {setting} from {low:g} to {high:g}" if low < high else f"only at {setting} {low:g}"
+    if low == high:
+        return f"with no change of {setting}"
+    return f"with {setting} from {low:g} to {high:g}"
 
 
 def bug(condition: Condition) -> str:

@@ -188,6 +188,10 @@ class Condition(NamedTuple):
         return self.result.sweep.levels[self.number] if self.result.sweep else None
 
     @property
+    def name(self) -> str:
+        return name_of(self.key, self.level.label if self.level else None)
+
+    @property
     def harm(self) -> tuple[float, Interval]:
         """For a sweep's worst strength, the lower bound allows for its having been picked among the others."""
         value, (low, high) = self.scores.harm
@@ -202,6 +206,10 @@ class Condition(NamedTuple):
     @classmethod
     def worst_of(cls, key: str, result: Measured) -> "Condition":
         return cls(key, result, result.sweep.worst if result.sweep else 0)
+
+
+def name_of(key: str, strength: str | None) -> str:
+    return f"{key} at {strength}" if strength else key
 
 
 def conditions_in(results: Mapping[str, Measured]) -> list[Condition]:

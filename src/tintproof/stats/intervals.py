@@ -174,7 +174,7 @@ class Resampled:
 
     samples: Values
     images: int
-    optimism: float = 0  # How much too high it may be for having few examples. In a paired difference that cancels.
+    optimism: float = 0  # How much too high it may be for having few examples.
 
     @property
     def value(self) -> float:
@@ -185,13 +185,20 @@ class Resampled:
         return estimate._replace(low=max(0.0, estimate.low - self.optimism))
 
     def minus(self, other: Any, design: Design) -> Estimate:
-        return from_samples(self.samples - other.samples, self.images, design.tail, least=-1)
+        estimate = from_samples(self.samples - other.samples, self.images, design.tail, least=-1)
+        return _widened_by(estimate, self.optimism - other.optimism)
 
     def relative_drop_to(self, other: Any, design: Design) -> Estimate | None:
         if not self.value:
             return None
         drops = 1 - other.samples / np.where(self.samples > 0, self.samples, np.nan)
-        return from_samples(drops, self.images, design.tail, least=-1)
+        estimate = from_samples(drops, self.images, design.tail, least=-1)
+        return _widened_by(estimate, (self.optimism - other.optimism) / self.value)
+
+
+def _widened_by(drop: Estimate, hidden: float) -> Estimate:
+    """Few examples flatter the lower of two scores more, which hides a part of their difference."""
+    return drop._replace(low=max(-1.0, drop.low + min(0, hidden)), high=min(1.0, drop.high + max(0, hidden)))
 
 
 # Either kind gives its interval, and that of a paired difference to one of its kind.

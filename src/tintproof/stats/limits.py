@@ -227,7 +227,7 @@ class Limits:
 
     def on_attack(self, key: str, result: Measured) -> list[Check]:
         """A sweep fails if its worst strength surely does, and passes if every strength surely does."""
-        subject = f"{key} at {result.sweep.worst_level.label}" if result.sweep else key
+        subject = Condition.worst_of(key, result).name
         checks, by_part = [], [self._on_all_images(key, result, part) for part in result.parts]
         for check, *parts in zip(self._on_all_images(key, result, result), *by_part, strict=True):
             (low, high), bounds = check.ci95, [bound for part in parts for bound in part.ci95]
