@@ -1,6 +1,6 @@
-"""What an augmentation gains under real changes of light, camera and stain, in a plain training loop.
+"""What `harden`, and an augmentation in a plain training loop, gain under real changes of light, camera and stain.
 
-    python benchmarks/real_light.py DATA [--ways given plain jitter light] [--seeds 3]
+    python benchmarks/real_light.py DATA [--ways given plain jitter light harden] [--seeds 3]
 
 DATA is laid out as CONTRIBUTING.md describes. Each way trains on from the given weights, on the home photos alone.
 """
@@ -8,6 +8,7 @@ DATA is laid out as CONTRIBUTING.md describes. Each way trains on from the given
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -49,11 +50,23 @@ def train(model: tintproof.Classifier, pixels: Tensor, labels: Tensor, augment: 
         schedule.step()
 
 
+def hardened(model: tintproof.Classifier, images: Path, seed: int) -> tintproof.Classifier:
+    """A refusal leaves the user with the model as given, and is scored as that."""
+    with TemporaryDirectory() as folder:
+        try:
+            return tintproof.harden(model, images, out=folder, seed=seed).model
+        except tintproof.NoSafeModel as refusal:
+            print(f"Refused: {refusal}")
+            return model
+
+
 def accuracies(folder: Path, way: str, seed: int) -> list[float]:
     """At home, and then under each shift."""
     torch.manual_seed(seed)
     model = model_in(folder).working_copy(torch.device("cpu"))
-    if way != "given":
+    if way == "harden":
+        model = hardened(model, folder / "home.zip", seed)
+    elif way != "given":
         train(model, *labeled_pixels(model, folder / "home.zip", "train"), WAYS[way]())
     sets = [(folder / "home.zip", "test"), *((folder / f"{name}.zip", None) for name in SHIFTS[folder.name])]
     tests = [labeled_pixels(model, *each) for each in sets]
@@ -66,7 +79,7 @@ def accuracies(folder: Path, way: str, seed: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--ways", nargs="+", default=["given", *WAYS])
+    parser.add_argument("--ways", nargs="+", default=["given", *WAYS, "harden"])
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
 

@@ -120,11 +120,18 @@ def test_a_later_audit_recognizes_the_training_images_and_does_not_send_it_in_ci
 
 
 def test_a_model_that_still_breaks_is_told_what_was_fixed_where_it_holds_and_what_is_left(fixed, tmp_path):
-    model, data = load_model(fixed[0], fixed[2]), write_lamp_folders(tmp_path, 100, seed=7)
+    def by_the_frame(images):
+        """It allows for the exposure, until the dark leaves too little of it."""
+        evidence = images[..., 2:-2, 2:-2].mean((1, 2, 3)) - 1.04 * images[..., 0, :].mean((1, 2)) - 0.02
+        return 10 * torch.stack([-evidence, evidence], 1)
+
+    model = load_model(by_the_frame, preprocessing=PLAIN, classes="dim,bright")
+    model.is_hardened, model.improvement = True, load_model(fixed[0], fixed[2]).improvement
+    data = write_lamp_folders(tmp_path, 100, seed=7)
     report = audit(model, data, suite="camera", conditions="stops=-8..2,noise=0")
     told = r"Hardening raised its accuracy .* from 50% to \d+%\. It holds .*\. It still breaks .* too dark"
     assert re.match(told, report.verdict.headline)
-    assert -8 < report.holds_under.stops[0] <= report.holds_under.stops[1] <= 2
+    assert -8 < report.holds_under.stops[0] < 0 < report.holds_under.stops[1] == 2
     assert (
         eval(report.verdict.command, {"tintproof": tintproof, "model": model, "data": data}).verdict.outcome == "holds"
     )
@@ -387,7 +394,7 @@ def test_a_lamp_is_never_taken_for_a_change_of_label(tmp_path, briefly):
     """An untrained corrector sees nothing odd in any image, and one stop less turns every bright one dim."""
     data = write_lamp_folders(tmp_path / "data", 30)
     result = harden(lamp_model(), data, out=tmp_path / "m", method="shield", conditions="stops=-2..0,kelvin=5000..6500")
-    assert not any("Left out" in remark for remark in result.remarks)
+    assert not re.search("stops| K", " ".join(result.remarks))
 
 
 def test_a_fine_tune_learns_behind_the_front_end_that_it_is_delivered_with(lamps, tmp_path, monkeypatch, briefly):

@@ -31,9 +31,8 @@ def save_after_every_unit(monkeypatch):
 
 
 def figures(run):
-    return load_report(run).model_dump(
-        exclude={"provenance": {"created", "seconds", "invocation", "rows_sha256"}, "verdict": {"command", "next_step"}}
-    ), read_rows(run)
+    provenance, verdict = {"created", "seconds", "invocation", "rows_sha256"}, {"command", "next_step", "transform"}
+    return load_report(run).model_dump(exclude={"provenance": provenance, "verdict": verdict}), read_rows(run)
 
 
 def interrupt(*arguments, after=600, **options):

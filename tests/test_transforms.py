@@ -116,7 +116,7 @@ def test_tables_give_the_camera_models_colors(dtype):
 def test_pictures_and_floats_get_the_same_noise_in_the_dark():
     light, gray = RandomLight("stops=-3"), torch.full((3, 500, 500), 150, dtype=torch.uint8)
     from_levels, from_floats = (light.shift(each, (0, 0.9)).float() for each in (gray, gray / 255))
-    assert torch.std_mean(from_levels) == pytest.approx(torch.std_mean(255 * from_floats), abs=0.3)
+    torch.testing.assert_close(torch.std_mean(from_levels), torch.std_mean(255 * from_floats), atol=0.3, rtol=0)
     assert 2 < from_levels.std() < 4
 
 
