@@ -87,6 +87,11 @@ def test_a_class_that_the_data_has_too_few_of_is_named_and_one_that_a_sample_ski
     assert "images=4000" in sampled.verdict.command
 
 
+def test_a_loss_that_measures_beyond_the_limit_is_said_to_seem_so():
+    verdict = audit(classifier(5), with_a_rare_class(200, 0, 0, others_lost=13), attacks=LAMPS).verdict
+    assert verdict.headline.startswith("Undecided: it seems to break under warm bulbs")
+
+
 def test_warm_and_dark_together_break_what_neither_does_alone():
     model = classifier(2, lambda images: is_warm(images) & (images[:, :, 1].mean((1, 2)) < 85 / 255))
     labels = np.arange(400) % 2

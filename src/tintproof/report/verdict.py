@@ -200,6 +200,8 @@ def _doubt(report: Figures, decision: Decision, camera: Results) -> str:
         if not any(check.looks_beyond for _, check in still_open if not check.weak_class):
             return f"it may break {_collapse(key, camera[key], check)}."
     if worst := worst_condition({key: camera[key] for key, check in still_open if not check.weak_class}):
+        if any(check.looks_beyond for check in report.line.on_condition(worst) if not check.weak_class):
+            return f"it seems to break {wording.under(worst)}, but these images are too few to prove it."
         return f"these images cannot tell whether it stays within the limit {wording.under(worst)}."
     return f"the class {next(check.weak_class.name for _, check in still_open if check.weak_class)} was hardly tried."
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tintproof.conditions import DAYLIGHT, Range
 from tintproof.report.schema import PhysicalShift
-from tintproof.stats.figures import MEAN, Condition, Interval, LevelScores
+from tintproof.stats.figures import MEAN, Condition, Interval, LevelScores, name_of
 from tintproof.stats.ranges import LEADING_SETTINGS
 
 _MOST_LISTED = 3
@@ -81,7 +81,7 @@ def under_level(key: str, name: str, level: LevelScores | None) -> str:
             return f"with up to {change:.0%} more or less stain"
     if name == MEAN:
         return "with all settings changed at random"
-    return f"under {key} at {level.label}" if level else f"under {key}"
+    return f"under {name_of(key, level.label if level else None)}"
 
 
 def caption(name: str, strength: str | None) -> str:

@@ -266,7 +266,7 @@ class Limits:
     def _on_classes(self, condition: Condition) -> Iterator[Check]:
         for measure, limit in self._class_limits(condition.key, condition.result).items():
             for weak in condition.scores.weak_classes:
-                subject = f"{condition.key}{f' at {weak.strength}' if weak.strength else ''}, class {weak.name}"
+                subject = f"{condition.name}, class {weak.name}"
                 yield Check(subject, measure, weak.images, *weak.harm, limit, ceiling=True, weak_class=weak)
 
     def _class_limits(self, key: str, result: Measured) -> dict[str, float]:
