@@ -29,6 +29,8 @@ _WEIGHT_OF_THE_FIELD = 2.0
 # Real light is rarely one shift at one of a sweep's strengths. So shifts are mixed, and applied in part or beyond.
 _WEIGHT_OF_THE_MIX = 2.0
 _WEAKEST, _STRONGEST = 0.6, 1.1
+# Chained shifts reach beyond the conditions, as another lab or camera does.
+_CHANCE_OF_EACH_FURTHER_SHIFT = 0.12
 
 
 class Condition(NamedTuple):
@@ -49,7 +51,7 @@ class Condition(NamedTuple):
 
 @dataclass(frozen=True)
 class CameraChain(Attack):
-    """One of the conditions, for each image."""
+    """One of the conditions, sometimes with others on top."""
 
     name, kind, randomness = "camera-chain", "plausible", "per-image"
 
@@ -72,7 +74,7 @@ class CameraChain(Attack):
         images = images.clone()
         for number, family in enumerate(families):
             own = draws.fork(str(number))
-            if (rows := leading == number).any():
+            if (rows := (leading == number) | (own.uniform() < _CHANCE_OF_EACH_FURTHER_SHIFT)).any():
                 images[rows] = _shifted(images[rows], family, own[rows.numpy()])
         return images
 
