@@ -1,9 +1,9 @@
-"""How well --field predicts what real lamps and slides do to a model, and what hardening for them gains.
+"""How well --field predicts what real lights and labs do to a model, and what calibrating and hardening win back.
 
-    python benchmarks/field.py DATA [forms] [predictions] [false-alarms] [hardening]
+    python benchmarks/field.py DATA [predictions] [calibration] [false-alarms] [hardening] [--draws 5]
 
-DATA is laid out as CONTRIBUTING.md describes. The estimator's constants were set on every third of the lamps' objects
-and on training splits, and no figure here is from those.
+DATA is laid out as CONTRIBUTING.md describes. A prediction sees 100 of the scored photos, without their labels. A fix
+sees only photos of other scenes.
 """
 
 import argparse
@@ -12,32 +12,41 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import least_squares
-from subjects import groceries_model, malaria_model
-from torch import Tensor
+from subjects import REAL_SHIFTS, malaria_model, real_light_model
+from torch import Tensor, nn
 
 import tintproof
 from tintproof import Classifier
-from tintproof.attacks.camera import WhiteBalance
-from tintproof.color.camera_shift import shifted
-from tintproof.color.illuminants import lighting_matrix
-from tintproof.color.pixels import affine, to_float, to_uint8
-from tintproof.color.shift_estimation import estimate_shift
-from tintproof.color.spaces import from_linear, to_linear
-from tintproof.color.statistics import black_level_of, color_samples
+from tintproof.color.matching import Match, PhotoColors
 from tintproof.data.batches import stream_pixels
 from tintproof.data.imageset import ImageSet
 
-PHOTOS, DRAWS = 50, 5
-PERIODS = (("blue", "pink"), ("pink", "blue"))
-DEVELOPMENT_OBJECTS, SCORED_OBJECTS = range(0, 400, 3), [number for number in range(400) if number % 3]
+PHOTOS = 100
 
 
-def lamp(data: Path, name: str, objects: range | list[int]) -> ImageSet:
-    return tintproof.load_data(data / f"lamps/{name}.zip", labeled=False).take(objects)
+class Case(NamedTuple):
+    name: str
+    model: Classifier
+    home: Path
+    scored: ImageSet
+    others: ImageSet  # Unlabeled, from the same light.
+
+
+def cases(data: Path, with_malaria: bool = True) -> Iterator[Case]:
+    for name, shifts in REAL_SHIFTS.items():
+        folder = data / "real-light" / name
+        for shift in shifts:
+            others = tintproof.load_data(folder / f"{shift}-field.zip", labeled=False)
+            scored = tintproof.load_data(folder / f"{shift}.zip")
+            yield Case(f"{name}, {shift}", real_light_model(folder), folder / "home.zip", scored, others)
+    for own, other in (("blue", "pink"), ("pink", "blue")) if with_malaria else ():
+        there = data / f"malaria/{other}.zip"
+        scored, others = tintproof.load_data(there, "test"), tintproof.load_data(there, "train", labeled=False)
+        yield Case(f"malaria, {own} to {other}", malaria_model(data, own), data / f"malaria/{own}.zip", scored, others)
 
 
 def pixels_of(model: Classifier, images: ImageSet) -> Tensor:
@@ -45,143 +54,91 @@ def pixels_of(model: Classifier, images: ImageSet) -> Tensor:
 
 
 @torch.no_grad()
-def answers(model: Classifier, pixels: Tensor) -> Tensor:
-    return torch.cat([model.task.predict(model(to_float(part))) for part in pixels.split(16)])
+def answers(model: Classifier, images: ImageSet, front: Callable[[Tensor], Tensor] | None = None) -> np.ndarray:
+    front = front or nn.Identity()
+    return torch.cat([model(front(part / 255)).argmax(1) for part in pixels_of(model, images).split(32)]).numpy()
 
 
-def percent(hits: Tensor) -> float:
-    return 100 * float(hits.float().mean())
+def accuracy(model: Classifier, images: ImageSet, front: Callable[[Tensor], Tensor] | None = None) -> float:
+    labels = [model.classes.index(images.class_names[label]) for label in images.labels]
+    return 100 * float((answers(model, images, front) == labels).mean())
 
 
-def accuracy(model: Classifier, images: ImageSet, change: Callable[[Tensor], Tensor] = lambda each: each) -> float:
-    """These data sets list their classes in their model's order."""
-    return percent(answers(model, change(pixels_of(model, images))) == torch.tensor(images.labels))
-
-
-def forms(data: Path) -> Iterator[str]:
-    """Each form of shift is fitted to paired pixels of the development objects, and tried on the others."""
-    model = tintproof.load_model("resnet18.a1_in1k")
-    before, after = (
-        to_float(color_samples(pixels_of(model, lamp(data, name, DEVELOPMENT_OBJECTS)))) for name in ("neutral", "warm")
-    )
-    neutral, warm = (pixels_of(model, lamp(data, name, SCORED_OBJECTS)) for name in ("neutral", "warm"))
-    clean, black = answers(model, neutral), black_level_of(before)
-    real = answers(model, warm) != clean
-
-    def by_matrix(images: Tensor, matrix: Tensor) -> Tensor:
-        return from_linear(affine(to_linear(images), matrix))
-
-    def sweep(images: Tensor, values: Tensor) -> Tensor:
-        mireds, tint, stops = values.tolist()
-        return by_matrix(images, lighting_matrix(1e6 / (154 + 100 * mireds), tint / 100) * 2**stops)
-
-    def padded(values: Tensor) -> Tensor:
-        return torch.cat([values, torch.zeros(7 - len(values))])[None]
-
-    candidates = {
-        "The white-balance and exposure sweeps": (3, sweep),
-        "A gain for each channel": (3, lambda images, values: shifted(images, padded(values), 0 * black)),
-        "A full matrix": (9, lambda images, values: by_matrix(images, torch.eye(3) + values.view(3, 3))),
-        "Gains and a tone curve": (4, lambda images, values: shifted(images, padded(values), 0 * black)),
-        "Gains above the black level": (3, lambda images, values: shifted(images, padded(values), black)),
-    }
-    yield f"The real lamp flips {percent(real):.1f}%."
-    noise = torch.randn(neutral.shape, generator=torch.Generator().manual_seed(0)) / 255
-    yield f"Noise of one level flips {percent(answers(model, to_uint8(to_float(neutral) + noise)) != clean):.1f}%."
-    for name, (count, form) in candidates.items():
-        fit = least_squares(
-            lambda values, form=form: (form(before, torch.tensor(values).float()) - after).flatten().double().numpy(),
-            np.full(count, 0.05),
-            diff_step=0.05,
-            max_nfev=12,
-        )
-        made = torch.cat([to_uint8(form(to_float(part), torch.tensor(fit.x).float())) for part in neutral.split(16)])
-        flips, error = answers(model, made) != clean, (made.float() - warm).square().mean().sqrt()
-        yield f"| {name} | {error:.2f} | {percent(flips):.1f} | {percent(real[flips]):.0f} |"
-
-
-def predictions(data: Path) -> Iterator[str]:
-    def row(name: str, model: Classifier, own: ImageSet, field: ImageSet, truth: float) -> str:
-        values, intervals, flagged = [], [], 0
-        for draw in range(DRAWS):
-            photos = field.without_labels().sample(PHOTOS, 100 + draw)
-            report = tintproof.audit(model, own, field=photos, attacks="identity", seed=draw)
-            result = report.attacks["field"]
-            values.append(100 * (result.accuracy or result.flip_rate))
+def predictions(data: Path, draws: int) -> Iterator[str]:
+    def row(name: str, model: Classifier, home: object, there: ImageSet, truth: float) -> str:
+        values, intervals = [], []
+        for draw in range(draws):
+            photos = there.without_labels().sample(PHOTOS, 100 + draw)
+            result = tintproof.audit(model, home, field=photos, attacks="identity", seed=draw).attacks["field"]
+            values.append(100 * (result.score if result.ci95 else result.flip_rate))
             intervals.append([100 * end for end in result.ci95 or result.flip_rate_ci95])
-            flagged += bool(report.field.other_differences)
         covered = sum(low <= truth <= high for low, high in intervals)
-        error, width = fmean(abs(each - truth) for each in values), np.median(np.diff(intervals))
-        predicted = ", ".join(f"{each:.1f}" for each in values)
-        return f"| {name} | {truth:.1f} | {predicted} | {error:.1f} | {covered} of {DRAWS} | {width:.0f} | {flagged} |"
+        error, widest = fmean(abs(each - truth) for each in values), np.diff(intervals).max()
+        span = f"{min(values):.0f} to {max(values):.0f}"
+        return f"| {name} | {truth:.1f} | {span} | {error:.1f} | {covered} of {draws} | {widest:.0f} |"
 
-    yield "| | Real | Predicted | Mean error | Covered | Width | More than color |"
-    for own, other in PERIODS:
-        model = malaria_model(data, own)
-        images, field = (tintproof.load_data(data / f"malaria/{each}.zip", "test") for each in (own, other))
-        yield row(f"{own} to {other}", model, images, field, accuracy(model, field))
+    yield "| | Real | Predicted | Mean error | Covered | Widest |"
+    for name, model, home, scored, _ in cases(data):
+        yield row(name, model, home, scored, accuracy(model, scored))
     model = tintproof.load_model("resnet18.a1_in1k")
-    neutral, warm = (lamp(data, name, SCORED_OBJECTS) for name in ("neutral", "warm"))
-    flips = answers(model, pixels_of(model, warm)) != answers(model, pixels_of(model, neutral))
-    yield row("lamps", model, neutral, warm, percent(flips))
-
-
-def false_alarms(data: Path) -> Iterator[str]:
-    """Two samples of one set, and then how long an estimate takes where there is a shift."""
-    model = malaria_model(data, "blue")
-    samples = {}
-    for name in ("cifar10", "groceries/photos.zip", "malaria/blue.zip", "malaria/pink.zip"):
-        colors = samples[name] = color_samples(
-            pixels_of(model, tintproof.load_data(data / name, "test").sample(1500, 0))
-        )
-        orders = (np.random.default_rng(draw).permutation(len(colors)) for draw in range(50))
-        found = sum(estimate_shift(colors[each[PHOTOS:400]], colors[each[:PHOTOS]], 0).is_found for each in orders)
-        yield f"{name}: a shift was found in {found} of 50 draws."
-    started = time.perf_counter()
-    estimate_shift(samples["malaria/blue.zip"][:400], samples["malaria/pink.zip"][::30], 0)
-    yield f"An estimate takes {time.perf_counter() - started:.1f} s."
-
-
-def hardening(data: Path) -> Iterator[str]:
-    def row(name: str, model: Classifier, own: object, photos: object, score: Callable[[Classifier], float]) -> str:
-        with TemporaryDirectory() as folder:
-            try:
-                after = f"{score(tintproof.harden(model, own, field=photos, out=Path(folder) / 'model').model):.1f}"
-            except tintproof.NoSafeModel as refusal:
-                after = f"kept as it is: {refusal}"
-        return f"| {name} | {score(model):.1f} | {after} |"
-
-    for own, other in PERIODS:
-        field = tintproof.load_data(data / f"malaria/{other}.zip", "test")
-        photos = tintproof.load_data(data / f"malaria/{other}.zip", "train", labeled=False).sample(PHOTOS, 0)
-        model, images = malaria_model(data, own), data / f"malaria/{own}.zip"
-        yield row(f"{own} to {other}", model, images, photos, lambda each, field=field: accuracy(each, field))
-
-    def under_a_bulb(pixels: Tensor) -> Tensor:
-        return WhiteBalance().render(pixels, (lighting_matrix(3300, 0.01) / 2).expand(len(pixels), 3, 3))
-
-    model, images = groceries_model(data), tintproof.load_data(data / "groceries/photos.zip", "test")
-    photos, others = (
-        under_a_bulb(pixels_of(model, images.sample(PHOTOS, 0))),
-        images.take(images.sample_order(0)[PHOTOS:]),
-    )
-    yield f"Without the bulb, the groceries score {accuracy(model, others):.1f}."
+    neutral, warm = (tintproof.load_data(data / f"lamps/{name}.zip", labeled=False) for name in ("neutral", "warm"))
+    # Other objects on each side, since real field photos have no pairs.
+    neutral_others, neutral, warm = neutral.take(range(150)), neutral.take(range(150, 400)), warm.take(range(150, 400))
     yield row(
-        "groceries", model, data / "groceries/photos.zip", photos, lambda each: accuracy(each, others, under_a_bulb)
+        "lamps, flips", model, neutral_others, warm, 100 * (answers(model, warm) != answers(model, neutral)).mean()
     )
 
-    model = tintproof.load_model("resnet18.a1_in1k")
-    neutral, warm = (pixels_of(model, lamp(data, name, SCORED_OBJECTS)) for name in ("neutral", "warm"))
-    own, photos = lamp(data, "neutral", DEVELOPMENT_OBJECTS), lamp(data, "warm", DEVELOPMENT_OBJECTS).sample(PHOTOS, 0)
-    yield row("lamps", model, own, photos, lambda each: percent(answers(each, warm) != answers(each, neutral)))
+
+def calibration(data: Path, draws: int) -> Iterator[str]:
+    yield "| | At home | As given | Calibrated | Seconds, with decoding |"
+    for name, model, home, scored, others in cases(data):
+        started = time.perf_counter()
+        fixes = [tintproof.calibrate(home, others.sample(PHOTOS, draw), seed=draw) for draw in range(draws)]
+        seconds, at_home = (time.perf_counter() - started) / draws, accuracy(model, tintproof.load_data(home, "test"))
+        after = fmean(accuracy(model, scored, fix) for fix in fixes)
+        yield f"| {name} | {at_home:.1f} | {accuracy(model, scored):.1f} | {after:.1f} | {seconds:.1f} |"
+
+
+def false_alarms(data: Path, draws: int) -> Iterator[str]:
+    """Two samples of one set."""
+    model = malaria_model(data, "blue")
+    homes = (f"real-light/{name}/home.zip" for name in REAL_SHIFTS)
+    for name in ("cifar10", "groceries/photos.zip", "malaria/blue.zip", *homes):
+        colors = PhotoColors.of([pixels_of(model, tintproof.load_data(data / name, "test").sample(1500, 0))])
+        orders = (torch.from_numpy(np.random.default_rng(draw).permutation(len(colors))) for draw in range(10 * draws))
+        matches = [Match(colors[each[PHOTOS : PHOTOS + 400]], colors[each[:PHOTOS]]) for each in orders]
+        found = sum(each.is_shifted or each.shows_other_things for each in matches)
+        yield f"{name}: a difference was found in {found} of {len(matches)} draws."
+
+
+def hardening(data: Path, draws: int) -> Iterator[str]:
+    yield "| | As given | Hardened for it | At home | Under the other light | Seconds |"
+    every = list(cases(data, with_malaria=False))
+    for name, model, home, scored, others in every:
+        sets = [scored, tintproof.load_data(home, "test")]
+        sets += [each.scored for each in every if each.home == home and each.name != name]
+        results, started = [], time.perf_counter()
+        for draw in range(draws):
+            with TemporaryDirectory() as folder:
+                hardened = tintproof.harden(model, home, field=others, out=folder, seed=draw).model
+            results.append([accuracy(hardened, each) for each in sets])
+        cells = [f"{each:.1f}" for each in np.mean(results, 0)] + [""] * (3 - len(sets))
+        seconds = (time.perf_counter() - started) / draws
+        yield f"| {name} | {accuracy(model, scored):.1f} | {' | '.join(cells)} | {seconds:.0f} |"
 
 
 if __name__ == "__main__":
-    parts = {"forms": forms, "predictions": predictions, "false-alarms": false_alarms, "hardening": hardening}
+    parts = {
+        "predictions": predictions,
+        "calibration": calibration,
+        "false-alarms": false_alarms,
+        "hardening": hardening,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--draws", type=int, default=5)
     arguments = parser.parse_args()
     for part in arguments.parts:
-        for line in parts[part](arguments.data):
+        for line in parts[part](arguments.data, arguments.draws):
             print(line, flush=True)

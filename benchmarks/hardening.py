@@ -24,14 +24,14 @@ from tintproof import Attack, Classifier
 from tintproof.data.batches import stream_pixels
 from tintproof.data.labels import LabelRules, model_labels
 from tintproof.data.pixel_cache import cached_pixels
-from tintproof.defense.budget import Budget
-from tintproof.defense.checkpoint import Checkpoints
-from tintproof.defense.classification import fit_network
-from tintproof.defense.loop import Trainer
-from tintproof.defense.recipe import resolve_recipe
+from tintproof.hardening.fitting import Budget
 from tintproof.runtime.progress import SILENT
 from tintproof.runtime.randomness import Draws, seeded_torch
 from tintproof.runtime.ranks import Ranks
+from tintproof.training.checkpoint import Checkpoints
+from tintproof.training.loop import Trainer
+from tintproof.training.network import fit_network
+from tintproof.training.recipe import resolve_recipe
 
 WHITE_BALANCE = ["white-balance:kelvin=3000,tint=-0.015/0.015", "white-balance:kelvin=10000,tint=0.015"]
 LIGHTING = [*WHITE_BALANCE, "exposure:stops=-2/2", "gamma:power=0.5/2", "hue:degrees=-15/15", "saturation:factor=0.5/2"]
@@ -74,8 +74,8 @@ def with_color_jitter(subject: Subject, seed: int, folder: Path) -> Classifier:
     teacher, model = (subject.model.working_copy(torch.device("cpu")) for _ in range(2))
     images = tintproof.load_data(subject.images, "train")
     labels = model_labels(images, LabelRules().match(images, model.class_spellings(), model.count_outputs()))
-    steps = Budget.of(model).steps(32, 60, 1200)
-    recipe = resolve_recipe("distill", {"min_steps": steps, "max_steps": steps})
+    steps = Budget.of(model).count(32, 60, 1200)
+    recipe = resolve_recipe("distill", {"min_steps": steps, "max_steps": steps, "distillation": 0.5})
     trainer = Trainer(seed, torch.device("cpu"), Checkpoints(folder, Ranks()), SILENT)
     pixels = stream_pixels(images, model.preprocessing.geometry(), None)
     with cached_pixels(images.ids, labels, pixels, folder, SILENT) as cache:

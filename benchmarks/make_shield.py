@@ -15,14 +15,14 @@ from tintproof import Preprocessing, load_data
 from tintproof.cli.console import TerminalProgress
 from tintproof.data.batches import stream_pixels
 from tintproof.data.pixel_cache import cached_pixels
-from tintproof.defense.checkpoint import Checkpoints
-from tintproof.defense.loop import Trainer
-from tintproof.defense.recipe import resolve_recipe
-from tintproof.defense.restoration import fit_shield
+from tintproof.hardening.fitting import fit_shield
 from tintproof.models.shield import THUMBNAIL_SIDE, Shield
 from tintproof.models.weights import write_weights
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.runtime.ranks import Ranks
+from tintproof.training.checkpoint import Checkpoints
+from tintproof.training.loop import Trainer
+from tintproof.training.recipe import resolve_recipe
 
 SEED = 0
 

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from subjects import REAL_SHIFTS, real_light_model
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.transforms import v2
@@ -19,18 +20,12 @@ from torchvision.transforms import v2
 import tintproof
 from tintproof.data.batches import stream_pixels
 
-SHIFTS = {"cards": ("warm", "blue"), "signs": ("dim",), "blood": ("bccd",)}
 STEPS, BATCH_SIZE, LEARNING_RATE = 400, 32, 1e-3
 WAYS: dict[str, Callable[[], Callable[[Tensor], Tensor]]] = {
     "plain": v2.Identity,
     "jitter": lambda: v2.ColorJitter(0.4, 0.4, 0.4, 0.1),
     "light": tintproof.RandomLight,
 }
-
-
-def model_in(folder: Path) -> tintproof.Classifier:
-    name = f"{folder}/net.py:build" if (folder / "net.py").exists() else "mobilenetv3_small_100"
-    return tintproof.load_model(name, folder / "model.safetensors", config=folder / "model.toml")
 
 
 def labeled_pixels(model: tintproof.Classifier, path: Path, split: str | None) -> tuple[Tensor, Tensor]:
@@ -63,12 +58,12 @@ def hardened(model: tintproof.Classifier, images: Path, seed: int) -> tintproof.
 def accuracies(folder: Path, way: str, seed: int) -> list[float]:
     """At home, and then under each shift."""
     torch.manual_seed(seed)
-    model = model_in(folder).working_copy(torch.device("cpu"))
+    model = real_light_model(folder).working_copy(torch.device("cpu"))
     if way == "harden":
         model = hardened(model, folder / "home.zip", seed)
     elif way != "given":
         train(model, *labeled_pixels(model, folder / "home.zip", "train"), WAYS[way]())
-    sets = [(folder / "home.zip", "test"), *((folder / f"{name}.zip", None) for name in SHIFTS[folder.name])]
+    sets = [(folder / "home.zip", "test"), *((folder / f"{name}.zip", None) for name in REAL_SHIFTS[folder.name])]
     tests = [labeled_pixels(model, *each) for each in sets]
     with torch.no_grad():
         return [
@@ -83,11 +78,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
 
-    columns = [f"{name}, {shift}" for name, shifts in SHIFTS.items() for shift in shifts]
+    columns = [f"{name}, {shift}" for name, shifts in REAL_SHIFTS.items() for shift in shifts]
     print("| Way |", " | ".join(columns), "| Mean | At home |\n" + "|---" * (3 + len(columns)) + "|")
     for way in args.ways:
         seeds, at_home, shifted = range(1 if way == "given" else args.seeds), [], []
-        for name in SHIFTS:
+        for name in REAL_SHIFTS:
             home, *others = np.mean([accuracies(args.data / "real-light" / name, way, seed) for seed in seeds], axis=0)
             at_home.append(f"{home:.1f}")
             shifted += others

@@ -7,6 +7,7 @@ from tintproof.data.imageset import ImageSet
 
 # The ResNet-56 has memorized its training set, so tuning uses the last test rows, and scoring the others.
 SCORED_ROWS, DEVELOPMENT_ROWS = range(8000), range(8000, 10_000)
+REAL_SHIFTS = {"cards": ("warm", "blue"), "signs": ("dim",), "blood": ("bccd",)}
 
 
 def resnet56(data: Path) -> tintproof.Classifier:
@@ -23,6 +24,11 @@ def malaria_model(data: Path, period: str) -> tintproof.Classifier:
     return tintproof.load_model(
         f"{folder}/nets.py:build", folder / f"{period}.safetensors", config=folder / "model.toml"
     )
+
+
+def real_light_model(folder: Path) -> tintproof.Classifier:
+    name = f"{folder}/net.py:build" if (folder / "net.py").exists() else "mobilenetv3_small_100"
+    return tintproof.load_model(name, folder / "model.safetensors", config=folder / "model.toml")
 
 
 def cifar_rows(data: Path, rows: range) -> ImageSet:

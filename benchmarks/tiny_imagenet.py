@@ -10,12 +10,12 @@ from pathlib import Path
 
 import tintproof
 from tintproof.cli.console import TerminalProgress
-from tintproof.defense.train import Defense
 from tintproof.paper.study import RECIPES
 from tintproof.report.store import load_report, open_rows
 from tintproof.report.wording import points, span
 from tintproof.stats.intervals import Estimate, difference, rate
 from tintproof.stats.outcomes import Outcomes
+from tintproof.training.train import Defense
 
 BACKBONE, RECIPE = "convnext_tiny.fb_in22k_ft_in1k", RECIPES / "tiny-imagenet-convnext.toml"
 ATTACK = "ccp-variable:scale=1,bias=30"

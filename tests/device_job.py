@@ -9,7 +9,7 @@ from toys import COLORS, PLAIN, SHORT, lamp_model, seeded_network, write_lamp_fo
 
 import tintproof
 from tintproof.attacks import SUITES
-from tintproof.defense.recipe import Recipe
+from tintproof.training.recipe import Recipe
 
 CHEAP = {
     "one-pixel": "one-pixel:population=4,generations=1",

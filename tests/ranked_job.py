@@ -9,7 +9,7 @@ from toys import COLORS, PLAIN, Gains, color_model
 
 import tintproof
 from tintproof.auditing import runner
-from tintproof.defense import loop as training_loop
+from tintproof.training import loop as training_loop
 
 ATTACKS = ["ccp-fixed", "ccp-variable", "hue:images=12", "mix-search:eps=0.3,images=7", "universal-mix:images=9"]
 RECIPE = {"epochs": 3, "batch_size": 12}

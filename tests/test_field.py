@@ -2,23 +2,23 @@
 
 import json
 import re
+import shlex
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 from toys import COLORS, PLAIN, ChannelMeans, lamp_model, write_lamp_folders
 
 import tintproof
 from tintproof import InputError, NoSafeModel
-from tintproof.attacks.field import FieldShift
-from tintproof.color.camera_shift import shifted, unshifted
+from tintproof.color.curves import curved, fit_curves
 from tintproof.color.illuminants import lamp_of, lighting_matrix
-from tintproof.color.pixels import to_float
-from tintproof.color.shift_estimation import estimate_shift
+from tintproof.color.matching import Match, PhotoColors
 from tintproof.report.schema import PhysicalShift
 from tintproof.report.wording import field_shift
-from tintproof.stats.scores import _with_the_estimates_error
 
 SIDE = 24
 BRIEF = {"min_steps": 250, "max_steps": 250}
@@ -87,16 +87,14 @@ def test_without_labels_it_predicts_flips():
     assert result.flip_rate == pytest.approx(2 / 3, abs=0.1)  # Everything turns red, and a third was already.
 
 
+def matched(own, field):
+    return Match(PhotoColors.of([planes(own)]), PhotoColors.of([planes(field)]))
+
+
 def test_two_samples_of_the_same_data_rarely_show_a_shift():
-    estimates = [estimate_shift(planes(scenes(80, seed)[0]), planes(scenes(30, 99 + seed)[0]), 0) for seed in range(20)]
-    assert sum(each.is_found for each in estimates) <= 2
-    assert 0.3 < np.mean([each.p_value for each in estimates]) < 0.7
-
-
-def test_a_shift_that_leaves_no_overlap_is_found():
-    estimate = estimate_shift(planes(scenes(40, 0)[0]), planes(lit(scenes(30, 1)[0], 1 / 8)), 0)
-    assert estimate.is_found
-    assert estimate.settings[0] == pytest.approx(-3, abs=0.3)
+    matches = [matched(scenes(80, seed)[0], scenes(30, 99 + seed)[0]) for seed in range(40)]
+    assert sum(each.is_shifted or each.shows_other_things for each in matches) <= 2
+    assert 0.35 < np.mean([each.lights[0].p_value for each in matches]) < 0.65
 
 
 def test_no_shift_is_said_and_passes_the_gate():
@@ -106,17 +104,98 @@ def test_no_shift_is_said_and_passes_the_gate():
     assert tintproof.gate(report, max_drop="field=5%")
 
 
-@pytest.mark.parametrize(
-    ("field", "cause"),
-    [(scenes(50, 1, classes=(0,))[0], "other proportions"), (scenes(50, 1, patches=24)[0], "scale")],
-    ids=["balance", "scale"],
-)
-def test_other_content_gets_no_confident_figure(field, cause):
+def test_other_shares_of_the_classes_are_no_shift():
+    """Here the class is a color, so one class alone looks just like a cast."""
+    assert audited(scenes(100, 1, classes=(0,))[0]).field.shift is None
+
+
+def test_other_things_get_no_number_and_the_advice_to_label(tmp_path):
+    stripes = np.tile(scenes(50, 1)[0][:, :1], (1, SIDE, 1, 1))
+    report = audited(lit(stripes, WARM), tmp_path / "run", suite="camera")
+    assert (report.attacks["field"].score, report.attacks["field"].ci95) == (None, None)
+    assert "what they cost is unknown" in report.verdict.headline
+    assert report.verdict.advice.startswith("Label about 100")
+    assert tintproof.gate(tmp_path / "run", max_drop="field=5%").outcome == "undecided"
+    with pytest.raises(InputError, match="other things"):
+        tintproof.calibrate(scenes(100, 0)[0], stripes)
+
+
+def test_one_photo_in_four_under_another_light_is_found_and_corrected_alone():
+    pixels, labels = scenes(100, 1)
+    field = np.concatenate([lit(pixels[:25], WARM / 8), pixels[25:]])
     report = audited(field)
-    assert "differ in more than color" in report.verdict.headline
-    assert cause in " ".join(report.field.other_differences)
-    assert report.attacks["field"].ci95 == (0, 1)
-    assert report.verdict.outcome == tintproof.gate(report, max_drop="field=5%").outcome == "undecided"
+    assert [(light.photos, bool(light.shift)) for light in report.field.lights] == [(25, True), (75, False)]
+    low, high = report.attacks["field"].ci95
+    assert low < (field.mean((1, 2)).argmax(1) == labels).mean() < high < 0.95
+    calibrated = tintproof.calibrate(scenes(300, 0)[0], field)(planes(field) / 255) * 255
+    assert (calibrated - planes(pixels))[25:].abs().max() < 0.01
+    assert (calibrated - planes(pixels))[:25].abs().mean() < 4
+
+
+def write_folders(root, pixels, names):
+    for number, (each, name) in enumerate(zip(pixels, names, strict=True)):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(each).save(root / name / f"{number}.png")
+    return root
+
+
+def test_labels_that_the_field_photos_have_give_the_measured_score(tmp_path):
+    pixels, labels = scenes(60, 1)
+    field = lit(pixels, WARM)
+    report = audited(write_folders(tmp_path / "classes", field, np.array(COLORS)[labels]))
+    assert report.attacks["field"].score == pytest.approx((field.mean((1, 2)).argmax(1) == labels).mean())
+    assert report.field.calibrated.value > 0.9
+    by_day = audited(write_folders(tmp_path / "days", field, ["monday", "tuesday"] * 30))
+    assert (by_day.field.measured, by_day.field.photos) == (None, 60)
+
+
+def test_curves_undo_a_known_tone_curve_and_their_inverse_gives_it_back():
+    levels = np.tile(np.linspace(0.05, 0.9, 13), (3, 1))
+    darker = levels**1.5 * np.array([[0.9], [0.7], [0.5]])
+    before, after = (torch.tensor(each).float()[None, :, None] for each in (levels, darker))
+    assert torch.allclose(curved(before, fit_curves(levels, darker)), after, atol=0.015)
+    assert torch.allclose(curved(after, fit_curves(darker, levels)), before, atol=0.025)
+
+
+@pytest.fixture
+def shop(cli, tmp_path):
+    """The table that the audit's own command writes, a field photo, and that photo under the usual light."""
+    pixels, labels = scenes(300, 0)
+    data = write_folders(tmp_path / "data", pixels, np.array(COLORS)[labels])
+    there = scenes(100, 1)[0]
+    field = write_folders(tmp_path / "shop", lit(there, WARM), ["."] * 100)
+    model = ["toys:ChannelMeans", "--size", SIDE, "--mean", 0, "--std", 1, "--classes", ",".join(COLORS)]
+    cli("audit", model[0], data, *model[1:], "--field", field, "--attack", "identity", "--out", tmp_path / "run")
+    cli(*shlex.split(tintproof.load_report(tmp_path / "run").verdict.command)[1:])
+    return tmp_path / "run.cube", field / "0.png", there[0].astype(int)
+
+
+def test_pillow_reads_the_table_that_the_audit_offers(shop):
+    cube, photo, wanted = shop
+    table = ImageFilter.Color3DLUT(33, np.loadtxt(cube, skiprows=2))
+    assert np.abs(np.asarray(Image.open(photo).filter(table)) - wanted).mean() < 3
+    assert Image.open(cube.with_suffix(".png")).width > 0
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="ffmpeg is not installed")
+def test_ffmpeg_gives_the_modules_colors(shop):
+    cube, photo, _ = shop
+    command = ["ffmpeg", "-i", photo, "-vf", f"lut3d={cube.name}", "by-ffmpeg.png"]
+    subprocess.run(command, cwd=cube.parent, check=True, capture_output=True)
+    module = tintproof.calibrate(cube.parent / "data", photo.parent)
+    wanted = module(planes(np.array(Image.open(photo))[None]) / 255)[0] * 255
+    assert (planes(np.array(Image.open(cube.parent / "by-ffmpeg.png"))[None])[0] - wanted).abs().max() <= 1
+
+
+def test_calibrate_replaces_only_its_own_files_and_only_if_asked(tmp_path):
+    own, field, out = scenes(100, 0)[0], lit(scenes(50, 1)[0], WARM), tmp_path / "shop.cube"
+    tintproof.calibrate(own, field, out)
+    with pytest.raises(InputError, match="--overwrite"):
+        tintproof.calibrate(own, field, out)
+    tintproof.calibrate(own, field, out, overwrite=True)
+    Image.new("RGB", (4, 4)).save(tmp_path / "shop.png")
+    with pytest.raises(InputError, match="in the way"):
+        tintproof.calibrate(own, field, out, overwrite=True)
 
 
 def test_too_few_photos_and_copies_are_counted():
@@ -132,36 +211,10 @@ def test_a_folder_and_a_list_of_paths_give_the_same_shift(tmp_path):
     assert audited(tmp_path).field.shift == audited(sorted(tmp_path.iterdir())).field.shift
 
 
-def test_undoing_a_shift_gives_the_images_back():
-    images, black = to_float(planes(scenes(4, 0)[0])), torch.tensor([0.03, 0.03, 0.01])
-    settings = torch.tensor([[-0.4, 0.2, 0.1, 0.2, -0.3, 0.2, 0.03]])
-    assert (shifted(images, settings, black) - images).abs().mean() > 0.03
-    assert torch.allclose(unshifted(shifted(images, settings, black), settings, black), images, atol=1e-4)
-
-
-def test_no_lamp_changes_the_black_level():
-    black = torch.tensor([0.03, 0.03, 0.01])
-    lamp = torch.tensor([[1, 0.5, 0, 0, 0, 0, 0]])
-    assert torch.allclose(shifted(black.view(1, 3, 1, 1), lamp, black).flatten(), black, atol=1e-5)
-
-
 @pytest.mark.parametrize(("kelvin", "tint"), [(3000, 0), (5000, 0.01), (9000, -0.01)])
 def test_a_lamp_of_the_sweep_is_named_as_the_sweep_names_it(kelvin, tint):
     found = lamp_of(2 * lighting_matrix(kelvin, tint).sum(1))
     assert found == (pytest.approx(kelvin, rel=0.03), pytest.approx(tint, abs=0.001), pytest.approx(1, abs=0.02))
-
-
-def test_the_guesses_have_the_estimates_mean_and_covariance():
-    errors = np.random.default_rng(0).normal(size=(7, 7))
-    best, *others = (each.parameters for each in FieldShift(tuple(range(7)), tuple(map(tuple, errors))).guesses())
-    assert np.allclose(np.mean(others, 0), best)
-    assert np.allclose(np.cov(np.transpose(others), ddof=0), errors.T @ errors)
-
-
-def test_the_estimates_error_adds_to_the_sampling_error_in_quadrature():
-    stray = 0.04 / 1.959964
-    guesses = [{"score": 0.5, "ci95": (0.47, 0.53)}, {"score": 0.5 - stray}, {"score": 0.5}]
-    assert _with_the_estimates_error(guesses)["ci95"] == pytest.approx((0.45, 0.53))
 
 
 def test_a_shift_in_words():

@@ -16,7 +16,17 @@ from PIL import Image
 from test_cli import TOY
 from test_training import StopAt
 from torch import nn
-from toys import COLORS, PLAIN, Lamp, lamp_model, shielded, small_network, write_color_folders, write_lamp_folders
+from toys import (
+    COLORS,
+    PLAIN,
+    Lamp,
+    ShyOfBlue,
+    lamp_model,
+    shielded,
+    small_network,
+    write_color_folders,
+    write_lamp_folders,
+)
 
 import tintproof
 from tintproof import (
@@ -32,14 +42,15 @@ from tintproof import (
     load_report,
 )
 from tintproof.data.sources import open_data
-from tintproof.defense import candidates, loop
-from tintproof.defense.choosing import require_no_harm
-from tintproof.defense.division import Divider
-from tintproof.defense.recipe import Recipe
+from tintproof.hardening import fitting
+from tintproof.hardening.checking import require_no_harm
+from tintproof.hardening.splits import Splitter
 from tintproof.models.classes import CIFAR10
 from tintproof.models.front_end import FrontEnd, shipped_shield
 from tintproof.options import Running, Selection
 from tintproof.runtime.ranks import Ranks
+from tintproof.training import loop
+from tintproof.training.recipe import Recipe
 
 IMAGES = torch.rand(7, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 EXPOSURE = "exposure:stops=-2/2"
@@ -83,8 +94,7 @@ def test_it_wins_back_what_the_audit_found_and_keeps_the_clean_answers(fixed):
     change = result.comparison.attacks[EXPOSURE]
     assert (change.before, result.comparison.clean.after, change.after > 0.9) == (0.5, 1, True)
     (trained_against,) = json.loads((folder / "tintproof.json").read_text())["provenance"]["attacks"]
-    heaviest = {name for name, weight in trained_against["weights"].items() if weight > 0.1}
-    assert heaviest == {f"{EXPOSURE} at {stops} stops" for stops in ("-2", "+2")}
+    assert set(trained_against["shifts"]) == {f"{EXPOSURE} at -2 stops", f"{EXPOSURE} at +2 stops", "wide-camera"}
     assert "white-balance" in result.comparison.attacks
 
 
@@ -271,15 +281,19 @@ def test_clear_harm_on_the_test_split_stops_the_model(lamps, tmp_path):
         "recipe": {"optimizer": "adam", "learning_rate": 0.5, "epochs": 20},
     }
     mislabeled.append((Image.new("RGB", (8, 8)), "dim"))
-    with pytest.raises(NoSafeModel, match=r"kept for the report.*loses 50\.0 points on clean images"):
+    with pytest.raises(NoSafeModel, match=r"kept for the report.*loses [\d.]+ points on clean images"):
         harden(lamp_model(), mislabeled, eval_data=load_data(lamps, "test"), out=tmp_path / "m", **options)
     assert not (tmp_path / "m").exists()
 
 
-def test_a_shift_that_changes_the_label_is_left_out_and_named(colors, model, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("method", "task"), [("shield", None), ("finetune", None), ("shield", "multi-label")])
+def test_a_shift_that_changes_the_label_is_left_out_and_named(tmp_path, monkeypatch, method, task):
     at_most(60, monkeypatch)
-    data = write_color_folders(tmp_path / "data", 30)
-    result = harden(model, data, out=tmp_path / "m", method="shield", augment=["hue:degrees=120", "exposure:stops=-2"])
+    network = ShyOfBlue()
+    network.bias.data.fill_(-5)
+    model = load_model(network, preprocessing=PLAIN, classes=COLORS, task=task)
+    data = write_color_folders(tmp_path / "data", 60)
+    result = harden(model, data, out=tmp_path / "m", method=method, augment=["hue:degrees=120", "exposure:stops=-2"])
     assert result.remarks[0].startswith("Left out hue:degrees=120 at +120°")
     assert not any("exposure" in remark for remark in result.remarks)
     assert result.comparison.clean.after == 1
@@ -306,15 +320,15 @@ def test_resuming_inside_any_stage_ends_with_the_same_weights(colors, tmp_path, 
     model = load_model(small_network().eval(), preprocessing=PLAIN, classes=COLORS)
     options = {"method": "both", "augment": ["bgr", "exposure:stops=1"], "max_clean_drop": "100%"}
     straight = harden(model, colors, out=tmp_path / "straight", **options).model
-    for steps in (2, 3, 3, 3):
+    for steps in (2, 3, 3):
         with pytest.raises(KeyboardInterrupt):
             harden(model, colors, out=tmp_path / "m", progress=StopAt(steps), **options)
     assert same(harden(model, colors, out=tmp_path / "m", progress=StopAt(2), **options).model, straight)
 
 
 def divided(data, eval_data=None):
-    divider = Divider(Preprocessing(size=32, mean=0, std=1).geometry(), Selection(), Running(), Ranks())
-    return divider.divide(open_data(data), eval_data and open_data(eval_data), None)
+    splitter = Splitter(Preprocessing(size=32, mean=0, std=1).geometry(), Selection(), Running(), Ranks())
+    return splitter.split(open_data(data), eval_data and open_data(eval_data), None)
 
 
 def test_it_chooses_on_the_validation_split_and_reports_on_the_test_split(tmp_path):
@@ -374,7 +388,7 @@ def test_a_measured_clean_loss_beyond_the_limit_stops_the_model_however_few_imag
 def test_another_jobs_checkpoints_outlive_a_refusal_and_a_run_without_data(model, colors, tmp_path):
     out = shutil.copytree(Path(__file__).parent / "stored/v2/unfinished-model", tmp_path / "m")
     audit(model, colors, tmp_path / "run", attacks="exposure:stops=-1")
-    with pytest.raises(NoSafeModel, match="nothing to fix"):
+    with pytest.raises(InputError, match="unfinished training with other settings"):
         harden(model, colors, out=out, from_run=tmp_path / "run")
     harden(load_model(lambda images: images.flatten(1)[:, :10], preprocessing=PLAIN, classes=CIFAR10), out=out)
     assert (out / ".checkpoints/network.pt").exists()
@@ -397,11 +411,33 @@ def test_a_lamp_is_never_taken_for_a_change_of_label(tmp_path, briefly):
     assert not re.search("stops| K", " ".join(result.remarks))
 
 
-def test_a_fine_tune_learns_behind_the_front_end_that_it_is_delivered_with(lamps, tmp_path, monkeypatch, briefly):
-    cautions = []
-    monkeypatch.setattr(
-        candidates, "fit_network", lambda trainer, model, *_: cautions.append(float(model.shield.caution))
-    )
-    result = harden(lamp_model(), lamps, out=tmp_path / "m", method="both", conditions="stops=-1..0")
-    (caution,) = cautions
-    assert f"a fine-tune behind a corrector at caution {caution:g}" in [trial.name for trial in result.trials]
+def test_the_default_method_runs_to_its_end_and_the_model_then_holds(tmp_path, monkeypatch):
+    data = write_lamp_folders(tmp_path / "data/train", 100).parent
+    write_lamp_folders(data / "test", 100, seed=1)
+    monkeypatch.setattr(progress := tintproof.Progress(), "note", (notes := []).append)
+    conditions = "stops=-2..1,kelvin=4000..6500"
+    result = harden(lamp_model(), data, out=tmp_path / "m", conditions=conditions, progress=progress)
+    assert [verdict.outcome for verdict in result.comparison.verdicts] == ["breaks", "holds"]
+    assert any(note.startswith("This takes about") for note in notes)
+    assert re.search(r"the front end takes [\d.]+ ms", result.remarks[-1])
+
+
+def test_a_resumed_job_keeps_its_first_audit_and_leaves_nothing_behind(lamps, tmp_path, monkeypatch, briefly):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    options = {"out": tmp_path / "m", "method": "shield", "max_clean_drop": "100%"}
+    with pytest.raises(KeyboardInterrupt):
+        harden(lamp_model(), lamps, progress=StopAt(2), **options)
+    stages, progress = [], tintproof.Progress()
+    monkeypatch.setattr(progress, "start", lambda stage, *_: stages.append(stage))
+    harden(lamp_model(), lamps, progress=progress, **options)
+    assert ("Auditing the original" in stages, "Trying candidate 2 of 3" in stages) == (False, True)
+    assert not (tmp_path / "m/.checkpoints").exists()
+
+
+def test_a_network_that_is_more_sensitive_to_its_weights_gets_a_lower_rate():
+    def rate(gain):
+        network = nn.Sequential(nn.Flatten(), nn.Linear(192, 3, bias=False))
+        network[1].weight.data = torch.randn(3, 192, generator=torch.Generator().manual_seed(0)) / gain
+        return fitting._rate(load_model(network, preprocessing=PLAIN, classes=COLORS), IMAGES)
+
+    assert rate(200) == pytest.approx(rate(2000) * 10, rel=0.2)

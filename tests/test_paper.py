@@ -8,15 +8,15 @@ import torch
 from toys import write_color_folders
 
 from tintproof import InputError, audit, load_model, load_report, reproduce, train
-from tintproof.defense import starting_point
-from tintproof.defense.distortion import distort
-from tintproof.defense.recipe import Distortion, resolve_recipe
 from tintproof.models.architectures import build_network
 from tintproof.models.timm_models import describe_timm
 from tintproof.paper import reproduce as reproducing
 from tintproof.paper.published import headline, published
 from tintproof.paper.study import RECIPES, plan_jobs, study
 from tintproof.runtime.randomness import Draws
+from tintproof.training import train as starting_point
+from tintproof.training.augment import distort
+from tintproof.training.recipe import Distortion, resolve_recipe
 
 
 def test_the_abstracts_figures_follow_from_the_published_tables():
@@ -113,7 +113,7 @@ def test_a_head_starts_from_the_published_rows_of_its_classes(tmp_path, monkeypa
     network = timm.create_model("test_resnet.r160_in1k")
     rows = network.get_classifier().weight[[1, 0]].clone()
     monkeypatch.setattr(starting_point, "download_timm", lambda name: describe_timm(network))
-    started = starting_point.starting_network(
+    started = starting_point._starting_network(
         "", ["goldfish", "n01440764"], resolve_recipe("scratch", {"pretrained": True})
     )
     assert torch.equal(started.get_classifier().weight, rows)

@@ -12,12 +12,13 @@ from toys import COLORS, PLAIN, write_color_folders
 import tintproof
 from tintproof import Batch, InputError, audit, load_model, train
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.defense import loop, precision
-from tintproof.defense.augment import move, recolor
-from tintproof.defense.optimizers import orthogonalize
-from tintproof.defense.recipe import resolve_recipe
 from tintproof.models.classes import CIFAR10
 from tintproof.models.front_end import shipped_shield
+from tintproof.training import loop
+from tintproof.training import network as precision
+from tintproof.training.augment import move, recolor
+from tintproof.training.optimizers import orthogonalize
+from tintproof.training.recipe import resolve_recipe
 
 SMALL = {"epochs": 2, "batch_size": 10, "preprocessing": {"size": 16}, "device": "cpu"}
 
@@ -117,7 +118,7 @@ def test_resuming_ends_with_the_same_weights(colors, tmp_path, architecture):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_kill_as_a_checkpoint_is_made(colors, tmp_path):
     script = f"""
-import os, signal, torch, tintproof, tintproof.defense.loop as loop
+import os, signal, torch, tintproof, tintproof.training.loop as loop
 loop.SECONDS_BETWEEN_CHECKPOINTS, save = 0, torch.save
 def save_or_die(state, file):
     if state["step"] == 4:
@@ -178,7 +179,7 @@ def test_bfloat16_is_trusted_only_where_its_gradients_are_right(monkeypatch):
 
     def trusted(network, size):
         model = load_model(network.eval(), preprocessing=PLAIN | {"size": size})
-        return precision.trusts_bfloat16(model, model.sample_images(4))
+        return precision._trusts_bfloat16(model, model.sample_images(4))
 
     torch.manual_seed(0)
     resnet = timm.create_model("test_resnet")

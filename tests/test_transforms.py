@@ -7,9 +7,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
-from toys import lamp_model, write_lamp_folders
+from toys import PLAIN, lamp_model, write_lamp_folders
 
-from tintproof import InputError, RandomCCP, RandomLight, audit
+from tintproof import InputError, RandomCCP, RandomLight, audit, load_data, load_model
 from tintproof.color.camera import SHOT_PARAMETERS, draw_shots, photographed
 from tintproof.color.lights import Lights
 from tintproof.conditions import read_conditions
@@ -143,3 +143,19 @@ def test_a_run_gives_its_conditions_and_more_of_what_hurt(tmp_path):
     )
     assert ((plain < 128).float().mean(), (weighted < 128).float().mean()) == pytest.approx((0.5, 0.75), abs=0.06)
     assert 98 < weighted.min() < weighted.max() < 162
+
+
+def test_a_run_leaves_out_hues_that_turn_one_class_into_another():
+    def oranges_and_lemons(images):
+        """Gray things are safe. An orange passes for a lemon once its hue is 15 degrees further."""
+        _, green, blue = images.mean((2, 3)).unbind(1)
+        return 50 * torch.stack([0.7 - green, green - 0.7, blue - 0.3], 1)
+
+    colors, labels = np.array([(250, 160, 0), (250, 250, 0), (180, 180, 180), (190, 190, 190)]), [0, 1, 2, 2] * 40
+    pixels = np.tile(colors, (40, 1))[:, None, None] + np.random.default_rng(0).integers(0, 5, (160, 8, 8, 1))
+    model = load_model(oranges_and_lemons, preprocessing=PLAIN, classes="orange,lemon,stone")
+    data = load_data((pixels.astype(np.uint8), np.array(labels)), classes=model.classes)
+    report = audit(model, data, suite="camera", conditions="hue=-15..15", full_budget=True)
+    oranges = torch.tensor([250, 160, 0]).view(1, 3, 1, 1).expand(500, 3, 4, 4) / 255
+    plain, careful = (each(oranges) for each in (RandomLight("hue=-15..15", 1), RandomLight.from_run(report, 1)))
+    assert (oranges_and_lemons(plain).argmax(1).any(), oranges_and_lemons(careful).argmax(1).any()) == (True, False)

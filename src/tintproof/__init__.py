@@ -9,13 +9,12 @@ if TYPE_CHECKING:
     from tintproof.attacks import Sweep as Sweep
     from tintproof.auditing.audit import audit as audit
     from tintproof.batch import Batch as Batch
+    from tintproof.calibrating import calibrate as calibrate
     from tintproof.color.mixing import mix as mix
     from tintproof.data.sources import load_data as load_data
-    from tintproof.defense.harden import harden as harden
-    from tintproof.defense.recipe import Recipe as Recipe
-    from tintproof.defense.train import train as train
     from tintproof.errors import InputError as InputError
     from tintproof.errors import NoSafeModel as NoSafeModel
+    from tintproof.hardening.harden import harden as harden
     from tintproof.models.classifier import Classifier as Classifier
     from tintproof.models.loading import load_model as load_model
     from tintproof.models.onnx_export import export as export
@@ -28,6 +27,8 @@ if TYPE_CHECKING:
     from tintproof.report.store import load_report as load_report
     from tintproof.runtime.progress import Progress as Progress
     from tintproof.runtime.randomness import Draws as Draws
+    from tintproof.training.recipe import Recipe as Recipe
+    from tintproof.training.train import train as train
     from tintproof.transforms import RandomCCP as RandomCCP
     from tintproof.transforms import RandomLight as RandomLight
 
@@ -43,22 +44,23 @@ _HOMES = {
     "Progress": "runtime.progress",
     "RandomCCP": "transforms",
     "RandomLight": "transforms",
-    "Recipe": "defense.recipe",
+    "Recipe": "training.recipe",
     "Report": "report.result",
     "Search": "attacks",
     "Sweep": "attacks",
     "audit": "auditing.audit",
+    "calibrate": "calibrating",
     "compare": "report.comparison",
     "export": "models.onnx_export",
     "gate": "report.gate",
-    "harden": "defense.harden",
+    "harden": "hardening.harden",
     "load_data": "data.sources",
     "load_model": "models.loading",
     "load_report": "report.store",
     "mix": "color.mixing",
     "perturb": "perturbing",
     "reproduce": "paper.reproduce",
-    "train": "defense.train",
+    "train": "training.train",
 }
 
 

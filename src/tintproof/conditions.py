@@ -95,6 +95,18 @@ class Conditions:
             narrowed[name] = (low, high) if low <= high else NEUTRAL.ranges[name]
         return replace(self, **narrowed)
 
+    def scaled(self, factor: float) -> "Conditions":
+        """With each end so many times as far from neutral, within its limits. Lamps and factors go by their ratio."""
+
+        def moved(end: float, setting: Setting) -> float:
+            neutral, (least, most), _ = setting
+            return min(most, max(least, neutral * (end / neutral) ** factor if neutral else end * factor))
+
+        ranges: dict[str, Any] = {
+            name: tuple(moved(end, SETTINGS[name]) for end in ends) for name, ends in self.ranges.items()
+        }
+        return replace(self, **ranges)
+
     def halved(self) -> "Conditions":
         """With each end halfway to neutral."""
         halves: dict[str, Any] = {

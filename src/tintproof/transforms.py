@@ -16,7 +16,16 @@ from tintproof.attacks.ccp import CCPVariable
 from tintproof.color.camera import SHOT_PARAMETERS, draw_shots
 from tintproof.color.lights import Lights
 from tintproof.color.mixing import Images, mix, require_rgb
-from tintproof.conditions import EVERYDAY, NEUTRAL, SETTING_OF, SETTINGS, Conditions, ConditionsChoice, read_conditions
+from tintproof.conditions import (
+    EVERYDAY,
+    NEUTRAL,
+    SETTING_OF,
+    SETTINGS,
+    Conditions,
+    ConditionsChoice,
+    Range,
+    read_conditions,
+)
 from tintproof.errors import InputError
 from tintproof.report.result import Report
 from tintproof.report.store import load_report
@@ -24,6 +33,7 @@ from tintproof.runtime.files import PathLike
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.figures import conditions_in
 from tintproof.stats.ranges import departures
+from tintproof.tasks.base import FEWEST_TURNED, TURNED_SHARE
 
 _SHOTS = 1024
 
@@ -99,7 +109,7 @@ class RandomLight(_RandomColors):
 
     @classmethod
     def from_run(cls, run: PathLike | Report, p: float = 0.65) -> Self:
-        """Under an audit's conditions, and more often near those that hurt the model, and near its field."""
+        """Under an audit's conditions, short of any that change labels, and more often near its field and what hurt."""
         report = run if isinstance(run, Report) else load_report(run)
         transform = cls(report.provenance.settings.conditions or EVERYDAY, p)
         transform._lights = _lights_within(_weighted_conditions(report))
@@ -142,7 +152,7 @@ def _lights_within(weighted: Sequence[tuple[Conditions, float]]) -> Lights:
 
 def _weighted_conditions(report: Report) -> list[tuple[Conditions, float]]:
     """The conditions as a whole, those that did harm, and a field each get an equal share."""
-    conditions = report.provenance.settings.conditions or EVERYDAY
+    conditions = (report.provenance.settings.conditions or EVERYDAY).within({"hue": _hues_that_keep_labels(report)})
 
     def around(strengths: dict[str, float], least: float, most: float) -> Conditions:
         ranges: dict[str, Any] = {}
@@ -150,7 +160,7 @@ def _weighted_conditions(report: Report) -> list[tuple[Conditions, float]]:
             neutral, limits, _ = SETTINGS[name]
             ends = (neutral + share * (strengths[name] - neutral) for share in (least, most))
             ranges[name] = tuple(sorted(float(np.clip(end, *limits)) for end in ends))
-        return replace(NEUTRAL, noise=conditions.noise, **ranges)
+        return replace(NEUTRAL, noise=conditions.noise, **ranges).within({"hue": conditions.hue})
 
     harmful = [each for each in conditions_in(report.within("camera")) if each.harm[0] > 0 and departures(each)]
     total = sum(each.harm[0] for each in harmful)
@@ -158,9 +168,22 @@ def _weighted_conditions(report: Report) -> list[tuple[Conditions, float]]:
     for each in harmful:
         strengths = {name: strength for name, (strength, _) in departures(each).items()}
         weighted.append((around(strengths, 0.5, 1), each.harm[0] / total))
-    if report.field and (shift := report.field.shift):
-        weighted.append((around({SETTING_OF.get(name, name): value for name, value in shift}, 0.75, 1.25), 1.0))
+    if report.field and not report.field.other_differences:
+        for light in report.field.each_light:
+            strengths = {SETTING_OF.get(name, name): value for name, value in light.shift or ()}
+            weighted += [(around(strengths, 0.75, 1.25), light.photos / report.field.photos)] if strengths else []
     return weighted
+
+
+def _hues_that_keep_labels(report: Report) -> Range:
+    """Short of any turn of the hues that takes much of one class and spares most others: there, color is the label."""
+    low, high = SETTINGS["hue"].limits
+    for each in conditions_in(report.within("camera")):
+        shares = [weak.harm[0] for weak in each.scores.weak_classes if weak.harm[0] * weak.images >= FEWEST_TURNED]
+        if "hue" in departures(each) and max(shares, default=0) >= max(TURNED_SHARE, 2 * each.harm[0]):
+            safe = departures(each)["hue"][0] / 3
+            low, high = (max(low, safe), high) if safe < 0 else (low, min(high, safe))
+    return low, high
 
 
 def _batch_size(item: Any) -> int:

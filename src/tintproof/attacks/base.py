@@ -16,7 +16,7 @@ from tintproof.color.pixels import to_float, to_uint8
 from tintproof.errors import InputError, typed
 from tintproof.runtime.randomness import Draws
 
-Randomness = Literal["none", "per-image", "shared", "estimated"]
+Randomness = Literal["none", "per-image", "shared"]
 Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
 _PIXELS_AT_ONCE = 2**17
@@ -48,7 +48,7 @@ class Attack(ABC):
     name: ClassVar[str]
     # Could a camera, a lamp or a pipeline make this shift?
     kind: ClassVar[Literal["plausible", "extreme", "search", "measured"]]
-    # What a trial draws: nothing, new parameters for each image, one set for all of them, or one of `guesses`.
+    # What a trial draws: nothing, new parameters for each image, or one set for all of them.
     randomness: ClassVar[Randomness] = "none"
     # Attacks that are only there for comparison do not count toward a verdict on color.
     about_color: ClassVar[bool] = True
@@ -93,10 +93,6 @@ class Attack(ABC):
 
     def levels(self) -> list[Level]:
         """The strengths that an audit tries one by one. Most attacks have none."""
-        return []
-
-    def guesses(self) -> list[Level]:
-        """For a shift that is known only roughly: the best guess, and others that show how far it may be off."""
         return []
 
     @property

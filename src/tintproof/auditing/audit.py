@@ -7,15 +7,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from tintproof.attacks import Attack
 from tintproof.attacks.catalog import Shifts
-from tintproof.auditing.field import survey_field
+from tintproof.auditing.field import in_the_field, photos_of
 from tintproof.auditing.pairing import Sample, Sampler
 from tintproof.auditing.resume import Journal, State
 from tintproof.auditing.runner import Run
 from tintproof.auditing.showcase import showcase_of
 from tintproof.auditing.spec import AuditSpec, plans_for
+from tintproof.calibrating import Survey
 from tintproof.conditions import Conditions
 from tintproof.data.batches import fingerprint_of
+from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import LabelRules
 from tintproof.data.sources import Data, open_data
 from tintproof.errors import InputError
@@ -25,7 +28,16 @@ from tintproof.models.loading import Model, load_model
 from tintproof.options import Running, Selection, read_options
 from tintproof.report.findings import Expectations
 from tintproof.report.result import Report
-from tintproof.report.schema import MOST_PORTRAITS, DataInfo, EngineInfo, Invocation, ModelInfo, Provenance, Settings
+from tintproof.report.schema import (
+    MOST_PORTRAITS,
+    DataInfo,
+    EngineInfo,
+    FieldInfo,
+    Invocation,
+    ModelInfo,
+    Provenance,
+    Settings,
+)
 from tintproof.report.scoring import Scoring, score
 from tintproof.report.store import ROWS, RUN_FOLDER, rows_digest, write_report
 from tintproof.report.verdict import narrower_conditions
@@ -48,7 +60,7 @@ class Measuring:
 
     Attributes:
         task: What the model's answers are, where neither it nor the labels say. See `load_model`.
-        field: Unlabeled photos from where the model will run. Their shift in color becomes the attack `field`.
+        field: Photos from where the model will run, with or without labels. Their result is the attack `field`.
         precision_target: Stop once the intervals are within plus or minus this much, such as `"1%"`.
         restrict_classes: Let the model choose only among the classes that the data has.
         expect_accuracy: The clean accuracy that you know the model to have. Missing it is a serious finding.
@@ -98,8 +110,18 @@ def audit(model: Model, data: Data, out: PathLike | None = None, **options: Any)
     return run_audit(model, data, None if out is None else Path(out), read_options(AuditOptions, "audit", options))
 
 
-def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions, is_inner: bool = False) -> Report:
-    """An inner audit serves another job. It takes its images as they are given, and suggests nothing."""
+def run_audit(
+    model: Model,
+    data: Data,
+    out: Path | None,
+    options: AuditOptions,
+    is_inner: bool = False,
+    only: set[int] | None = None,
+) -> Report:
+    """An inner audit serves another job. It takes its images as they are given, and suggests nothing.
+
+    With `only`, the model chooses among those outputs.
+    """
     measuring, running = options.measuring, options.running
     ranks = Ranks.join(running.distributed)
     replacing = ranks.from_leader(lambda: bool(out and Journal(out).may_replace(running.overwrite, measuring.resume)))
@@ -112,13 +134,13 @@ def run_audit(model: Model, data: Data, out: Path | None, options: AuditOptions,
         sampler = Sampler(options.selection, options.labels, running, ranks)
         classifier, sample = sampler.sample(load_model(model, task=measuring.task), source, most, held_out=not is_inner)
         working = classifier.working_copy(pick_device(running.device))
-        spec = _settled(classifier, working, sample, options, ranks)
+        spec = _settled(classifier, sample, options, ranks)
         running.progress.setting(f"Model: {classifier.name}, for {classifier.task.name}, on {working.mean.device}")
         running.progress.setting(f"Preprocessing: {classifier.preprocessing}, from {classifier.origin}")
         running.progress.setting(f"Data: {spec.images}")
 
         batch_size = earlier.batch_size if earlier else running.batch_size or default_batch_size(working)
-        engine = Engine(working, batch_size, set(sample.matches.values()) if measuring.restrict_classes else None)
+        engine = Engine(working, batch_size, set(sample.matches.values()) if measuring.restrict_classes else only)
         run = Run(spec, engine, journal, ranks, running)
         if earlier:
             journal.require_same(earlier, spec.identity)
@@ -150,17 +172,17 @@ def default_batch_size(model: Classifier) -> int:
     return max(1, min(most, budget // math.prod(model.preprocessing.size)))
 
 
-def _settled(model: Classifier, working: Classifier, sample: Sample, options: AuditOptions, ranks: Ranks) -> AuditSpec:
+def _settled(model: Classifier, sample: Sample, options: AuditOptions, ranks: Ranks) -> AuditSpec:
     measuring, running, shifts, images = options.measuring, options.running, options.shifts, sample.images
     if measuring.restrict_classes and model.task is not CLASSIFICATION:
         raise InputError(f"--restrict-classes is for classification, and this is {model.task.name}. Leave it out.")
     if not sample.matches and (measuring.restrict_classes or measuring.expect_accuracy is not None):
         option = "--restrict-classes" if measuring.restrict_classes else "--expect-accuracy"
         raise InputError(f"{option} needs labeled data. Leave it out.")
-    attacks, survey = shifts.resolve(model.conditions), None
+    attacks, field = shifts.resolve(model.conditions), None
     if measuring.field is not None:
-        survey = survey_field(working, images, measuring.field, options.selection, running, ranks)
-        attacks = {survey.shift.name: survey.shift} | attacks
+        shift, field = _surveyed(model, sample, measuring.field, options, ranks)
+        attacks = {shift.name: shift} | attacks
     plans = plans_for(attacks, shifts, options.limits, measuring.target, model, int(sample.is_scored.sum()))
     labeled = images.label_kind is not None
     options.limits.require_applicable({key: plan.for_scoring() for key, plan in plans.items()}, labeled)
@@ -173,7 +195,7 @@ def _settled(model: Classifier, working: Classifier, sample: Sample, options: Au
         limits=options.limits,
         target=measuring.target,
         seed=running.seed,
-        field=survey.info if survey else None,
+        field=field,
         settings={
             "trials": shifts.trials,
             "limit": options.selection.limit,
@@ -181,6 +203,23 @@ def _settled(model: Classifier, working: Classifier, sample: Sample, options: Au
             "precision_target": measuring.target and measuring.target.half_width,
         },
     )
+
+
+def _surveyed(
+    model: Classifier, sample: Sample, field: Data, options: AuditOptions, ranks: Ranks
+) -> tuple[Attack, FieldInfo]:
+    running, working = options.running, model.working_copy(pick_device(options.running.device))
+    photos = photos_of(field, model, sample, options.labels, options.selection, running, ranks)
+    running.progress.setting(f"Field photos: {photos}")
+
+    def audited(images: ImageSet, attack: Attack) -> Report:
+        titled = replace(running, progress=Titled(running.progress, "Asking the model about the field photos"))
+        rules, measuring = options.labels.within(images), Measuring(engine=options.measuring.engine)
+        inner = AuditOptions(Shifts({attack.name: attack}), Selection(), rules, Limits(), measuring, titled)
+        only = set(sample.matches.values()) if options.measuring.restrict_classes else None
+        return run_audit(model, images, None, inner, is_inner=True, only=only)
+
+    return in_the_field(ranks.from_leader(lambda: Survey.of(sample.images, photos, working, running)), photos, audited)
 
 
 def _widest_that_holds(spec: AuditSpec, report: Report, options: AuditOptions) -> Conditions | None:
@@ -281,6 +320,8 @@ def _invocation(spec: AuditSpec, out: Path | None, options: AuditOptions) -> Inv
     inputs = [model[0], data[0], *model[1:], *data[1:], *options.labels.arguments, *skipping] if model and data else []
     selection = ["--split", spec.images.split] if spec.images.split else []
     selection += ["--restrict-classes"] if options.measuring.restrict_classes else []
-    if isinstance(field := options.measuring.field, str | os.PathLike):
-        selection += ["--field", os.fspath(field)]
-    return Invocation(inputs=inputs, selection=selection, run=out and str(out))
+    field = os.fspath(given) if isinstance(given := options.measuring.field, str | os.PathLike) else None
+    selection += ["--field", field] if field else []
+    return Invocation(
+        inputs=inputs, selection=selection, run=out and str(out), data=[*data, *skipping] if data else [], field=field
+    )

@@ -62,7 +62,7 @@ class Plan:
         most_matrices: int = 0,
         named: bool = True,
     ) -> "Plan":
-        if levels := attack.levels() or attack.guesses():
+        if levels := attack.levels():
             return cls(attack, looks, len(levels), named=named)
         if attack.randomness == "none":
             return cls(attack, looks, named=named)
@@ -75,7 +75,7 @@ class Plan:
 
     @cached_property
     def levels(self) -> list[Level]:
-        return self.attack.levels() or self.attack.guesses()
+        return self.attack.levels()
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ def _root(version: Version = False) -> None:
 _COMMANDS: tuple[Callable[..., None], ...] = (
     demo.demo,
     measuring.audit,
+    fixing.calibrate,
     fixing.harden,
     measuring.compare,
     gating.gate,

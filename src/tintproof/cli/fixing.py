@@ -1,5 +1,7 @@
-"""The commands that make a model: harden, train and export."""
+"""The commands that fix things: calibrate, harden, train and export."""
 
+import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -22,6 +24,26 @@ from tintproof.errors import NoSafeModel
 Out = Annotated[Path, Option(metavar="FOLDER", help="The model folder to write. The same command resumes.")]
 
 
+def calibrate(
+    data: Annotated[str, Argument(metavar="DATA", help="The images that the model was trained on.")],
+    photos: Annotated[str, Argument(metavar="PHOTOS", help="At least 20 photos from the new camera.")],
+    *,
+    out: Annotated[Path, Option(metavar="FILE.cube", help="The lookup table to write.")],
+    overwrite: o.Overwrite = False,
+    reading: DataOptions,
+    seed: o.Seed = 0,
+    workers: o.Workers = None,
+) -> None:
+    """Write a lookup table that makes a new camera's photos look like the training photos. It needs no model."""
+    with TerminalProgress() as progress:
+        options = {"seed": seed, "workers": workers, "overwrite": overwrite, "progress": progress}
+        tintproof.calibrate(
+            replace(reading, no_labels=True).open(data, progress), photos, out, **reading.keywords() | options
+        )
+    say("Apply it to that camera's photos before your model sees them. For example:")
+    say(f"  {shlex.join(['ffmpeg', '-i', 'photo.jpg', '-vf', f'lut3d={out.as_posix()}', 'calibrated.png'])}")
+
+
 def harden(
     context: Context,
     model: o.Model,
@@ -29,7 +51,7 @@ def harden(
     *,
     out: Out,
     from_run: Annotated[
-        Path | None, Option("--from", metavar="RUN", help="The audit to answer. The default is to make one.")
+        Path | None, Option("--from", metavar="RUN", help="An audit, whose conditions and field to take over.")
     ] = None,
     max_clean_drop: Annotated[str, Option(metavar="1%", help="The clean accuracy that the result may cost.")] = "1%",
     method: Annotated[

@@ -70,7 +70,7 @@ Data = Annotated[
 ]
 Field = Annotated[
     str | None,
-    option("Data", "Unlabeled photos from where the model will run. Measures their shift.", metavar="PHOTOS"),
+    option("Data", "Photos from where the model will run. They need no labels.", metavar="PHOTOS"),
 ]
 Split = Annotated[str | None, option("Data", "The split to use.", metavar="NAME")]
 Limit = Annotated[int | None, option("Data", "Use a seeded sample of this many images.", metavar="N")]

@@ -91,6 +91,20 @@ def photographed(images: Tensor, parameters: Tensor) -> Tensor:
     return images
 
 
+def softened(images: Tensor, haze: Tensor, blur: Tensor) -> Tensor:
+    """Through a lens that veils an image with a share `haze` of its mean color, and blurs it by a share of its side."""
+    height, width = images.shape[-2:]
+    deviations = (blur * min(height, width)).clamp(min=0.01)[..., None, None]
+
+    def gaussian(length: int) -> Tensor:
+        places = torch.arange(length, device=images.device)
+        # Clamped, because the tiniest floats are slow to multiply.
+        return (-0.5 * ((places[:, None] - places) / deviations) ** 2).clamp(min=-30).softmax(3)
+
+    blurred = gaussian(height) @ images @ gaussian(width).mT
+    return blurred.lerp(blurred.mean((2, 3), keepdim=True), haze[..., None, None])
+
+
 def leak_matrix(leaks: Tensor) -> Tensor:
     """From `(N, 9)` to matrices in which channels leak into each other, and white stays white."""
     leaks = leaks.unflatten(1, (3, 3)) * (1 - torch.eye(3))

@@ -12,7 +12,7 @@ from tintproof.models.preprocessing import Preprocessing
 from tintproof.runtime.output_folders import FolderFormat, finish_interrupted_write
 from tintproof.runtime.reading import read_stored
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, AUDITS = "tintproof.json", "model.safetensors", "audits"
 CONFIG, PROCESSOR_CONFIG, PEFT_CONFIG, ONNX = (
     "config.json",
@@ -31,7 +31,7 @@ Base = Literal["timm", "transformers", "torchvision", "onnx", "weights"]
 
 
 class Manifest(BaseModel):
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]
     base: Base
     torchvision: tuple[str, dict[str, Any]] | None = None
     preprocessing: Preprocessing

@@ -73,19 +73,19 @@ class Shield(nn.Module):
         return paint, 0.2 * tint[..., None], gate[..., None].sigmoid()
 
 
-def thumbnail(images: Tensor) -> Tensor:
+def thumbnail(images: Tensor, side: int = THUMBNAIL_SIDE) -> Tensor:
     """Average over areas, as two matrix products, which export to ONNX at any size."""
     height, width = images.shape[-2:]
-    if height == width == THUMBNAIL_SIDE:
+    if height == width == side:
         return images
-    return _averaging(height, images) @ images @ _averaging(width, images).T
+    return _averaging(height, side, images) @ images @ _averaging(width, side, images).T
 
 
-def _averaging(side: int, like: Tensor) -> Tensor:
-    """The share that each of `side` pixels has in each thumbnail pixel."""
-    edges = torch.arange(THUMBNAIL_SIDE + 1, dtype=like.dtype, device=like.device)[:, None] * side / THUMBNAIL_SIDE
-    covered = (edges - torch.arange(side, dtype=like.dtype, device=like.device)).clamp(0, 1)
-    return (covered[1:] - covered[:-1]) * THUMBNAIL_SIDE / side
+def _averaging(length: int, side: int, like: Tensor) -> Tensor:
+    """The share that each of `length` pixels has in each of a thumbnail's."""
+    edges = torch.arange(side + 1, dtype=like.dtype, device=like.device)[:, None] * length / side
+    covered = (edges - torch.arange(length, dtype=like.dtype, device=like.device)).clamp(0, 1)
+    return (covered[1:] - covered[:-1]) * side / length
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:

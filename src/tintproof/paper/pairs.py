@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from tintproof.defense.train import Defense
 from tintproof.errors import typed
 from tintproof.paper.published import PublishedRun, published
 from tintproof.paper.study import DEFENSES, plan_jobs, study
@@ -11,6 +10,7 @@ from tintproof.report.comparison import Comparison, compare
 from tintproof.report.result import Report
 from tintproof.report.schema import AttackResult
 from tintproof.report.store import load_report
+from tintproof.training.train import Defense
 
 FROM_SCRATCH = "(from scratch)"
 TRAINED = {"none": "without a defense", "ccp": "with CCP copies", "adversarial": "with noisy copies"}

@@ -12,7 +12,6 @@ from tintproof.data.caltech import with_caltechs_splits
 from tintproof.data.imageset import ImageSet
 from tintproof.data.sources import Data, open_data
 from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
-from tintproof.defense.train import train
 from tintproof.errors import InputError
 from tintproof.models.loading import load_model
 from tintproof.models.timm_models import download_timm
@@ -29,6 +28,7 @@ from tintproof.report.wording import count, duration
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.progress import SILENT, Progress
+from tintproof.training.train import train
 
 
 def reproduce(

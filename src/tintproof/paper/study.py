@@ -8,10 +8,10 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from tintproof.defense.recipe import Recipe, resolve_recipe
-from tintproof.defense.train import Defense
 from tintproof.errors import InputError, some
 from tintproof.runtime.reading import read_toml
+from tintproof.training.recipe import Recipe, resolve_recipe
+from tintproof.training.train import Defense
 
 RECIPES = Path(__file__).parent / "recipes"
 DEFENSES: tuple[Defense, ...] = get_args(Defense)

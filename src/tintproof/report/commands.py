@@ -47,6 +47,13 @@ class NextCommands:
         source = {"from_run": run} if run else {}
         return self._on_the_inputs("harden", [], {**source, **self._conditions, "out": f"{run or 'model'}-hardened"})
 
+    def calibrate(self) -> str:
+        invocation = self.report.provenance.invocation
+        out = f"{invocation.run or 'field'}.cube"
+        if invocation.data and invocation.field:
+            return shell_line("calibrate", invocation.data[0], invocation.field, *invocation.data[1:], "--out", out)
+        return _call("calibrate", "data, field", {"out": out})
+
     def transform(self) -> str:
         run = self.report.provenance.invocation.run
         return f"tintproof.RandomLight.from_run({repr(run) if run else 'report'})"

@@ -54,8 +54,8 @@ class _Run:
         """An attack's rows by the label of their strength, which is empty if it has none."""
         result = self.report.attacks[key]
         outcomes = self._renumbered(self.rows.outcomes(key, result.randomness == "shared"))
-        if result.randomness == "estimated":
-            outcomes = outcomes.best_guess()
+        if result.randomness == "estimated":  # The first trial was the estimate, and the others showed its error.
+            outcomes = outcomes.take(np.flatnonzero(outcomes.trials == 0))
         if not result.sweep:
             return {"": replace(outcomes, tail=result.tail)}
         levels = result.sweep.levels
@@ -189,8 +189,6 @@ def _paired_attacks(first: Report, second: Report, runs: str) -> Iterator[tuple[
 def _likeness(one: AttackResult, other: AttackResult) -> float:
     """1 for the same settings, less for sweeps that share only some strengths, and 0 for anything else."""
     differing = {name for name in one.settings if one.settings[name] != other.settings.get(name)} - {"images"}
-    if one.scope == "field":  # Two models may settle on slightly different shifts from one estimate, with its errors.
-        return float("shift" not in differing or (bool(one.settings["errors"]) and "errors" not in differing))
     if not (one.sweep and other.sweep):
         return float(not differing)
     mine, theirs = ({level.label for level in sweep.levels} for sweep in (one.sweep, other.sweep))

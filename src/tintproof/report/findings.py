@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tintproof.duplicates import Signatures, among
+from tintproof.report.field import PHOTOS_TO_LABEL
 from tintproof.report.schema import CleanResult, Figures
 from tintproof.report.wording import count, percent, span
 from tintproof.stats.figures import Finding
@@ -49,12 +50,12 @@ def findings_in(
             message="The model does better with red and blue swapped, so it probably expects BGR.",
             remedy="Pass --channels bgr.",
         )
-    if figures.field and (differences := figures.field.other_differences):
+    if figures.field and figures.field.is_unknown:
         yield Finding(
             code="field-content",
             serious=False,
-            message=f"The field photos differ in more than color: {'; '.join(differences)}.",
-            remedy="Give field photos of the same kinds of things, framed alike. Or label some, and audit on those.",
+            message=f"The field photos differ in more than color: {'; '.join(figures.field.other_differences)}.",
+            remedy=f"Label about {PHOTOS_TO_LABEL} of them, as your data is labeled, and pass those as --field.",
         )
     yield from _about_variety(outcomes, clean)
     yield from _about_the_images(rows, clean, expected, gray_images)

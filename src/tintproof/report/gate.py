@@ -103,9 +103,7 @@ def headline(decision: Decision) -> str:
         return f"The gate cannot pass without evidence. {gaps[0].remedy}"
     undecided = [check for check in decision.checks if check.outcome == "undecided"]
     if any(check.subject.startswith("field") for check in undecided):
-        remedies = [finding.remedy for finding in decision.findings if finding.code == "field-content"]
-        remedy = remedies[0] if remedies else "More field photos, and more labeled images, narrow its interval."
-        return f"The gate cannot decide on the field. {remedy}"
+        return "The gate cannot decide on the field. More field photos, or labels for them, narrow its interval."
     # An audit leaves the other checks open once one has used all of its images and still cannot pass.
     exhausted = [check for check in undecided if not check.has_images_left(decision.images)]
     if not exhausted:

@@ -42,7 +42,6 @@ _templates.filters.update(
 _templates.globals.update(
     tone_of=tone_of,
     histogram_lines=histogram_lines,
-    field_shift=wording.field_shift,
     caption=wording.caption,
     under=wording.under,
     under_step=under_step,

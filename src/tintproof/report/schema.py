@@ -165,10 +165,15 @@ class PhysicalShift(Record):
     kelvin: float
     tint: float
     stops: float
-    power: float
-    factor: float
-    degrees: float
+    power: float = 1
+    factor: float = 1
+    degrees: float = 0
     haze: float  # How far black is lifted toward white.
+
+
+class FieldLight(Record):
+    photos: int
+    shift: PhysicalShift | None  # None if they are like the user's own images.
 
 
 class FieldPictures(Record):
@@ -183,12 +188,26 @@ class FieldInfo(Record):
     source: str
     photos: int
     p_value: float
-    shift: PhysicalShift | None  # None if no shift was found.
-    other_differences: list[str]  # With any, the shift may be one of content, and its cost is unknown.
+    shift: PhysicalShift | None  # That of the first of the lights. None if no shift was found.
+    lights: list[FieldLight] = []
+    other_differences: list[str]  # With any, the shift may be one of content, and only labels can tell its cost.
+    is_framed_otherwise: bool = False
     undone_photos: int
     changed_when_undone: float
     changed_when_undone_ci95: Interval
+    # Where the photos have labels: the score on them as they are, and with their shift undone.
+    measured: Figure | None = None
+    calibrated: Figure | None = None
     pictures: FieldPictures | None = Field(None, repr=False)
+
+    @property
+    def is_unknown(self) -> bool:
+        return bool(self.other_differences) and self.measured is None
+
+    @property
+    def each_light(self) -> list[FieldLight]:
+        """Earlier releases found only one."""
+        return self.lights or [FieldLight(photos=self.photos, shift=self.shift)]
 
 
 class ModelInfo(Record):
@@ -245,6 +264,8 @@ class Invocation(Record):
     inputs: list[str] = []  # MODEL, DATA and the options that read them.
     selection: list[str] = []
     run: str | None = None
+    data: list[str] = []  # DATA and its options alone.
+    field: str | None = None
 
 
 class Provenance(Record):
@@ -268,6 +289,7 @@ class Verdict(Record):
     advice: str
     command: str | None = None
     transform: str | None = None  # Beside a command that hardens: the same fix for the user's own training loop.
+    alternative: str | None = None  # Beside a command that calibrates: the one that hardens.
     asides: list[str] = []  # On the bugs, stress tests and searches, which do not decide it.
     working_range: dict[str, Range] = {}  # By setting, each changed on its own.
 
@@ -325,6 +347,8 @@ class Figures(Record):
         return self.attacks.get(MEAN)
 
     def within(self, *scopes: Scope) -> dict[str, AttackResult]:
+        """A field whose cost is unknown has no figures to show or to judge."""
+        scopes = tuple(scope for scope in scopes if not (scope == "field" and self.field and self.field.is_unknown))
         return {key: result for scope in scopes for key, result in self.attacks.items() if result.scope == scope}
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tintproof.report.field import expected_in_the_field
 from tintproof.report.findings import Expectations, findings_in
 from tintproof.report.schema import (
     AttackResult,
@@ -26,12 +27,10 @@ from tintproof.report.schema import (
     Spread,
 )
 from tintproof.stats.figures import (
-    INTERVALS,
     AttackSpec,
     Break,
     ClassScores,
     ConditionScores,
-    Figure,
     Finding,
     SweepResult,
 )
@@ -80,8 +79,8 @@ def score(
         attacked = rows.outcomes(key, spec.randomness == "shared", with_extras=True)
         attacks[key] = _attack_result(key, spec, attacked, scorer, rows, observed, titles)
         unanswered += int(rows.task.unanswered(attacked.attacked).sum())
-    if scoring.field and scoring.field.other_differences:
-        attacks["field"] = _unknown(attacks["field"])
+    if scoring.field:
+        attacks["field"] = expected_in_the_field(attacks["field"], scoring.field, clean)
     figures = Figures(
         task=rows.task.name,
         images=clean.images,
@@ -94,13 +93,6 @@ def score(
     )
     findings = findings_in(figures, rows, scoring.expectations, observed.gray_images, unanswered)
     return figures.model_copy(update={"findings": [*observed.findings, *findings]})
-
-
-def _unknown(result: AttackResult) -> AttackResult:
-    """With intervals that rule nothing out, so that neither a verdict nor a gate can lean on its figures."""
-    widest = {name: (-1.0 if "drop" in name else 0.0, 1.0) for name in INTERVALS.values() if getattr(result, name)}
-    f1_drop = result.f1_drop and Figure(value=result.f1_drop.value, ci95=(-1, 1))
-    return result.model_copy(update=widest | {"f1_drop": f1_drop, "weakest_class": None, "weak_classes": []})
 
 
 def _clean_result(outcomes: Outcomes, titles: Sequence[str]) -> CleanResult:
@@ -123,7 +115,7 @@ def _attack_result(
 ) -> AttackResult:
     measured, outcomes = scorer.measure(key, spec, with_extras), with_extras.without_extras()
     worst = measured.sweep.worst if measured.sweep else 0
-    parts = split_into_conditions(spec, outcomes.best_guess() if spec.randomness == "estimated" else outcomes)
+    parts = split_into_conditions(spec, outcomes)
     shown = parts[worst]
     trials = [part for _, part in outcomes.split_by(outcomes.trials)]
     accuracies = [trial.score.value for trial in trials] if _has_trial_scores(outcomes, trials) else None
@@ -137,7 +129,7 @@ def _attack_result(
         randomness=spec.randomness,
         trials=accuracies,
         trial_flip_rates=flip_rates,
-        spread=None if sweep or spec.randomness == "estimated" else _spread(accuracies, flip_rates, outcomes),
+        spread=None if sweep else _spread(accuracies, flip_rates, outcomes),
         search=_search_result(outcomes, spec.query_budget) if spec.query_budget else None,
         per_class=[ClassScores(name=title_of(label, titles), **scores(part)) for label, part in shown.by_class()],
         flips_to=_destinations(shown, titles) if shown.has_one_class_each else [],

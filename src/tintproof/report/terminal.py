@@ -28,6 +28,8 @@ def report_view(report: Figures, verdict: Verdict, everything: bool = False) -> 
     command = [Unwrapped(f"  {verdict.command}")] if verdict.command else []
     if verdict.transform:
         command.append(Unwrapped(f"Or, if you retrain, add {verdict.transform} to your transforms."))
+    if verdict.alternative:
+        command += [Unwrapped("Or fix the model, for other light too:"), Unwrapped(f"  {verdict.alternative}")]
     headline = plain(verdict.headline, f"bold {_COLORS[verdict.tone]}")
     lead = Group(headline, _bullets(verdict.details), *doubts, plain(verdict.advice, "bold"), *command, "")
     if report.portraits:
@@ -60,7 +62,8 @@ def brief_text(report: Figures, verdict: Verdict) -> str:
     lines = [textwrap.shorten(line, _LONGEST_LINE) for line in lines]
     if report.clean.score is not None and report.clean.ci95:
         lines.append(f"clean: {report.score_name} {percent(report.clean.score)} ({span(report.clean.ci95)})")
-    worst_first = sorted(report.attacks.items(), key=lambda item: (item[1].scope not in DECISIVE, -item[1].harm[0]))
+    results = report.within(*get_args(Scope))
+    worst_first = sorted(results.items(), key=lambda item: (item[1].scope not in DECISIVE, -item[1].harm[0]))
     for key, result in worst_first[:_MOST_IN_BRIEF]:
         harm, interval = result.harm
         lines.append(f"{key:.40}: {'drop' if report.labeled else 'flips'} {points(harm)} ({span(interval)})")

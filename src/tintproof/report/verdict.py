@@ -1,14 +1,15 @@
 """What a report means, in plain words: whether the model holds under its conditions, where it works, and what next."""
 
 from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from tintproof.conditions import PRESETS, SETTING_OF, Conditions
-from tintproof.report import wording
+from tintproof.report import field, wording
 from tintproof.report.commands import NextCommands
 from tintproof.report.portraits import about_a_handful
 from tintproof.report.schema import AttackResult, Figures, Tone, Verdict
 from tintproof.report.wording import count, percent, points, span
-from tintproof.stats.figures import MEAN, Condition, Finding, Interval, Measured, Scores, conditions_in
+from tintproof.stats.figures import MEAN, Condition, Finding, Interval, Measured, Scope, Scores, conditions_in
 from tintproof.stats.limits import Check, Decision, Limits, outcome_of
 from tintproof.stats.ranges import LEADING_SETTINGS, WorkingRange, departures, working_range
 from tintproof.tasks import TASKS
@@ -20,7 +21,8 @@ _FEWEST_CONFUSIONS = 3
 
 def judged(report: Figures, limits: Limits, results: Results) -> Decision:
     """The verdict is this for the field and the camera, and the gate for all attacks."""
-    held = {key: result for key, result in results.items() if limits.shares_for(key, result)}
+    known = report.within(*get_args(Scope))
+    held = {key: result for key, result in results.items() if key in known and limits.shares_for(key, result)}
     checks = [check for key, result in held.items() for check in limits.on_attack(key, result)]
     sizes = {each.name: each.images for each in report.clean.per_class}
     return Decision(
@@ -42,8 +44,10 @@ def verdict_of(report: Figures) -> Verdict:
     camera, outcomes = report.within("camera"), {"passed": "holds", "failed": "breaks", "undecided": "undecided"}
     headline, details = _about_the_camera(report, camera) if camera else ("", [])
     if "field" in report.attacks:
-        details = [*_about_the_fields_shift(report), *([f"Under other light: {headline}"] if camera else []), *details]
+        elsewhere = [f"Under other light: {headline}"] if camera else []
+        details = [*field.details(report), *_beyond_the_working_range(report), *elsewhere, *details]
         headline = _about_the_field(report, camera)
+    is_hardened = report.provenance.model.hardened
     (advice, command), commands = _next_step(report, decision), NextCommands(report)
     verdict = Verdict(
         outcome=outcomes[decision.outcome] if report.decisive else "undecided",
@@ -52,6 +56,7 @@ def verdict_of(report: Figures) -> Verdict:
         advice=advice,
         command=command,
         transform=commands.transform() if command == commands.harden() else None,
+        alternative=commands.harden() if command == commands.calibrate() and not is_hardened else None,
         asides=list(_asides(report)),
         working_range=_working_range(report).ranges,
     )
@@ -234,23 +239,28 @@ def _cost(scores: Scores, harm: tuple[float, Interval]) -> str:
 def _next_step(report: Figures, decision: Decision) -> tuple[str, str | None]:
     """The advice, and its command. No limit is ever suggested but the user's own."""
     commands, is_hardened = NextCommands(report), report.provenance.model.hardened
+    if unknown := [each.remedy for each in decision.findings if each.code == "field-content"]:
+        return unknown[0], None
     if not report.decisive:
         return "Test that:", commands.audit_the_camera()
     if decision.outcome == "passed":
         return "Keep it so in CI:", commands.gate()
-    gaps = [each.remedy for each in decision.findings if each.prevents_passing or each.code == "field-content"]
+    gaps = [each.remedy for each in decision.findings if each.prevents_passing]
     if decision.outcome == "undecided" and gaps:
         return gaps[0], None
     still_open = [check for check in decision.checks if check.outcome != "passed"]
     is_the_fields = any(check.subject.startswith("field") for check in still_open)
     if report.holds_under and not is_the_fields:
         return "If your cameras stay within that, gate it there:", commands.audit_under(report.holds_under)
+    lost_there = [check for check in still_open if check.subject.startswith("field") and check.looks_beyond]
+    if lost_there and field.calibrating_is_enough(report, lost_there[0].limit):
+        return "Calibrate that camera, which takes a second and needs no training:", commands.calibrate()
     if decision.outcome == "failed":
         if not is_hardened:
             return "Fix it:", commands.harden()
         return "It is already hardened. Correct that camera, or train on labeled photos from such light.", None
     if is_the_fields:
-        return "More field photos, and more images of your own, could settle it.", None
+        return "More field photos, or labels for them, could settle it.", None
     named = [each for each in report.within("camera").values() if each.named and each.images < decision.images]
     if named or report.images < decision.images:
         return f"The data has {decision.images:,} images, and this used fewer. Use them all:", commands.audit_more(
@@ -266,45 +276,17 @@ def _next_step(report: Figures, decision: Decision) -> tuple[str, str | None]:
 
 def _about_the_field(report: Figures, camera: Results) -> str:
     """It leads, since that is where the model will run."""
-    result, info = report.attacks["field"], report.field
-    field, others = (judged(report, report.line, each).outcome for each in ({"field": result}, camera))
-    elsewhere = " It breaks under other light." if others == "failed" != field else ""
-    if info is None:
-        return f"Under the field's shift, {_prediction(result, report.score_name)}.{elsewhere}"
-    photos = count(info.photos, "field photo")
-    if info.other_differences:
-        return f"These {photos} differ in more than color, so what they cost is unknown.{elsewhere}"
-    if info.shift is None:
-        most = points(result.harm[1][1])
-        cost = f"change {most}% of the answers" if result.drop is None else f"cost {most} points"
-        return f"No shift found in the {photos}. One too small to see could {cost} at most.{elsewhere}"
-    there = _prediction(result, report.score_name)
-    return f"The {photos} are {wording.field_shift(info.shift)}. There, {there}.{elsewhere}"
+    there, others = (judged(report, report.line, each).outcome for each in (report.within("field"), camera))
+    return field.headline(report) + (" It breaks under other light." if others == "failed" != there else "")
 
 
-def _prediction(result: AttackResult, score_name: str) -> str:
-    if result.score is None or result.ci95 is None or result.drop is None:
-        return f"expect {percent(result.flip_rate)} of the answers to change ({span(result.flip_rate_ci95)})"
-    expected = f"{score_name} of {percent(result.score)} ({span(result.ci95)})"
-    lost = f", and {points(result.harm[0])} points of F1 to be lost" if result.is_worse_in_f1 else ""
-    return f"expect {expected}, against {percent(result.score + result.drop)} here{lost}"
-
-
-def _about_the_fields_shift(report: Figures) -> Iterator[str]:
-    info = report.field
-    if info is None or info.shift is None:
-        return
-    if info.other_differences:
-        yield f"Taken as color alone, they are {wording.field_shift(info.shift)}."
-    yield (
-        f"Undoing that shift changes the answer on {percent(info.changed_when_undone)} of "
-        f"{count(info.undone_photos, 'field photo')} ({span(info.changed_when_undone_ci95)})."
-    )
-    measured = {SETTING_OF.get(name, name): value for name, value in info.shift}
+def _beyond_the_working_range(report: Figures) -> list[str]:
+    if not (report.field and report.field.shift) or report.field.other_differences:
+        return []
+    measured = {SETTING_OF.get(name, name): value for name, value in report.field.shift}
     # Between the last strength that holds and the next, nothing is known.
-    beyond = [each.key for each in _working_range(report).beyond if _reaches(measured, each)]
-    if beyond and not info.other_differences:
-        yield f"The field lies outside the model's working range in {' and '.join(dict.fromkeys(beyond))}."
+    beyond = dict.fromkeys(each.key for each in _working_range(report).beyond if _reaches(measured, each))
+    return [f"The field lies outside the model's working range in {' and '.join(beyond)}."] if beyond else []
 
 
 def _reaches(measured: Mapping[str, float], condition: Condition) -> bool:

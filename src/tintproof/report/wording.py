@@ -1,10 +1,10 @@
 """Numbers and shifts in the words of someone who owns a camera. The terminal, the pages and the verdicts share them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tintproof.conditions import DAYLIGHT, Range
-from tintproof.report.schema import PhysicalShift
+from tintproof.report.schema import FieldLight, PhysicalShift
 from tintproof.stats.figures import MEAN, Condition, Interval, LevelScores, name_of
 from tintproof.stats.ranges import LEADING_SETTINGS
 
@@ -116,6 +116,17 @@ def bug(condition: Condition) -> str:
     """What follows `If your code`."""
     name, label = condition.result.name, condition.level.label if condition.level else ""
     return _BUGS[name].format(label) if name in _BUGS else f"causes {condition.key} {label}".strip()
+
+
+def field_lights(lights: Sequence[FieldLight]) -> str:
+    photos = count(sum(light.photos for light in lights), "field photo")
+    if not any(light.shift for light in lights):
+        return f"No shift found in the {photos}."
+    looks = [field_shift(light.shift) if light.shift else "like your own" for light in lights]
+    if len(lights) == 1:
+        return f"The {photos} are {looks[0]}."
+    parts = "; ".join(f"{light.photos} are {look}" for light, look in zip(lights, looks, strict=True))
+    return f"The {photos} show {len(lights)} lights: {parts}."
 
 
 def field_shift(shift: PhysicalShift) -> str:

@@ -74,6 +74,13 @@ class FolderFormat:
             finally:
                 _carry_out_plan(folder)
 
+    def remove(self, folder: Path) -> None:
+        """The recorded files, and the folder if nothing else is in it."""
+        for name in self._ours(folder):
+            _remove(folder, name)
+        with suppress(OSError):
+            folder.rmdir()
+
     def _commit(self, folder: Path) -> None:
         new, old = files_under(folder / _DRAFT), self._ours(folder)
         _require_room(folder, new, old)

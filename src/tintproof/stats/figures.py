@@ -10,7 +10,7 @@ from tintproof.stats.intervals import TAIL, Estimate
 
 Interval = tuple[float, float]
 Kind = Literal["plausible", "extreme", "search", "measured"]
-Randomness = Literal["none", "per-image", "shared", "estimated"]
+Randomness = Literal["none", "per-image", "shared", "estimated"]  # Only earlier releases have the last.
 Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
 DECISIVE: tuple[Scope, ...] = ("field", "camera")  # The scopes that a verdict is about.
@@ -227,4 +227,4 @@ class Finding(Record):
     @property
     def prevents_passing(self) -> bool:
         """Whether a run with it could show a model to break, but not to hold."""
-        return self.code in ("mostly-gray", "one-class", "no-color-shift", "seen-in-training")
+        return self.code in ("mostly-gray", "one-class", "no-color-shift", "seen-in-training", "field-content")

@@ -148,10 +148,6 @@ class Outcomes:
     def without_extras(self) -> "Outcomes":
         return self if self.extras is None or not self.extras.any() else self.take(np.flatnonzero(~self.extras))
 
-    def best_guess(self) -> "Outcomes":
-        """Of an estimated shift's trials, the first is the estimate itself."""
-        return self.take(np.flatnonzero(self.trials == 0))
-
     def among(self, count: int) -> "Outcomes":
         """With intervals wide enough that `count` of them hold at once (Bonferroni)."""
         return replace(self, tail=self.tail / count)

@@ -1,15 +1,12 @@
 """From one attack's rows to its rates, each with its interval."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from tintproof.stats.figures import (
-    INTERVALS,
     AttackSpec,
     ConditionScores,
     Figure,
@@ -35,7 +32,6 @@ from tintproof.tasks import CLASSIFICATION
 from tintproof.tasks.base import title_of
 from tintproof.tasks.embedding import MOVED
 
-_Z = float(-ndtri(TAIL))
 # A class is looked at again until all of its images are in, and those looks share what `CLASS_TAIL` leaves.
 _EARLY_CLASS_TAIL = (TAIL - CLASS_TAIL) / 5
 
@@ -96,11 +92,7 @@ class Scorer:
 
     def _score(self, spec: AttackSpec, number: int, rows: Outcomes) -> _Scored:
         sample = rows.without_extras()
-        if spec.randomness == "estimated":
-            fields = _with_the_estimates_error([scores(guess) for _, guess in sample.split_by(sample.trials)])
-            rows = rows.best_guess()
-        else:
-            fields = scores(sample)
+        fields = scores(sample)
         among = max(1, len(spec.strengths))
         weak = self._weak_classes(rows, spec.strengths[number].label if spec.strengths else None, among)
         return _Scored(
@@ -192,20 +184,6 @@ def _f1_drop(outcomes: Outcomes) -> Figure | None:
     weights = resampling_weights(design)
     clean, attacked = (Resampled(each.micro_f1(weights), design.images.count) for each in outcomes.mistakes)
     return Figure.of(clean.minus(attacked, design))
-
-
-def _with_the_estimates_error(guesses: list[dict[str, Any]]) -> dict[str, Any]:
-    """The best guess's figures. Each end of an interval moves out by how far the other guesses stray to its side."""
-    fields, *others = guesses
-    for name, interval in INTERVALS.items():
-        if others and fields.get(interval):
-            value, (low, high) = fields[name], fields[interval]
-            strays = np.array([other[name] - value for other in others])
-            below, above = (_Z * np.sqrt(2 * np.square(side).mean()) for side in (strays.clip(max=0), strays.clip(0)))
-            least = -1.0 if "drop" in name else 0.0
-            low, high = value - math.hypot(value - low, below), value + math.hypot(high - value, above)
-            fields[interval] = max(min(least, value), low), min(1.0, high)
-    return fields
 
 
 def _at_the_worst(worst: LevelScores, levels: list[LevelScores], jointly: list[Scores]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 NO_ANSWER = -1  # The class where a model's outputs were NaN.
+# One class has turned into another if this share of its images have, and at least so many.
+TURNED_SHARE, FEWEST_TURNED = 0.4, 4
 
 Answers = NDArray[Any]  # One for each image along the first axis: a class, or an array of the task's own shape.
 Numbers = NDArray[np.int64]
@@ -42,6 +44,13 @@ class Mistakes(NamedTuple):
     @property
     def chances(self) -> NDArray[np.int32]:
         return 2 * self.expected - self.missed + self.extra
+
+    def turned_class(self) -> tuple[int, int] | None:
+        """A class, and the one that takes its place in much of its images."""
+        turns = (self.missed > 0).T.astype(np.int64) @ (self.extra > 0)
+        np.fill_diagonal(turns, 0)
+        turns *= turns >= np.maximum(FEWEST_TURNED, TURNED_SHARE * (self.expected > 0).sum(0))[:, None]
+        return divmod(int(turns.argmax()), len(turns)) if turns.any() else None
 
     def micro_f1(self, weights: Weights) -> NDArray[np.float64]:
         return np.asarray(weights @ self.hits_twice.sum(1) / (weights @ self.chances.sum(1)).clip(min=1))
@@ -122,8 +131,11 @@ class Task(ABC):
         raise NotImplementedError
 
     def mistakes(self, answers: Answers, clean: Answers, labels: Answers | None) -> Mistakes:
-        """Where answers are not one class each. Without labels, the clean answers are what is expected."""
-        raise NotImplementedError
+        """Without labels, the clean answers are what is expected."""
+        truths = clean if labels is None else labels
+        classes = np.arange(max(answers.max(), truths.max()) + 1)
+        expected, said = truths[:, None] == classes, answers[:, None] == classes
+        return Mistakes(*(each.astype(np.int32) for each in (expected, expected & ~said, said & ~expected)))
 
     def further_figures(
         self, answers: Answers, clean: Answers, confidences: Answers, labels: Answers | None, weights: Weights

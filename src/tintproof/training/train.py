@@ -1,26 +1,25 @@
 """Training a classifier, with or without the paper's defense."""
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
+from torch import nn
 
 from tintproof.attacks.catalog import AttackChoice
 from tintproof.color.pixels import to_float
 from tintproof.data.batches import fingerprint_of, stream_pixels, without_unreadable
-from tintproof.data.labels import model_labels
+from tintproof.data.labels import LabelRules, match_names, model_labels
 from tintproof.data.pixel_cache import PixelCache, cached_pixels
 from tintproof.data.sources import Data, open_data
 from tintproof.data.splits import FOR_TRAINING
-from tintproof.defense.augment import describe, training_attacks
-from tintproof.defense.checkpoint import Checkpoints
-from tintproof.defense.classification import fit_network
-from tintproof.defense.loop import Trainer
-from tintproof.defense.options import TrainOptions
-from tintproof.defense.starting_point import starting_network
 from tintproof.errors import InputError
-from tintproof.models.classes import are_everyday_objects
+from tintproof.models.architectures import build_network
+from tintproof.models.classes import are_everyday_objects, spellings
 from tintproof.models.classifier import Classifier
 from tintproof.models.front_end import shipped_shield
 from tintproof.models.loading import PreprocessingChoice
@@ -28,17 +27,51 @@ from tintproof.models.manifest import MODEL_FOLDER
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.quicknet import QuickNet
 from tintproof.models.storing import write_model
-from tintproof.models.timm_models import describe_timm
-from tintproof.options import read_options
+from tintproof.models.timm_models import describe_timm, download_timm
+from tintproof.options import Running, Selection, read_options
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, require_apart
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.runtime.ranks import Ranks
 from tintproof.runtime.versions import software_versions
+from tintproof.training.augment import describe, training_attacks
+from tintproof.training.checkpoint import Checkpoints
+from tintproof.training.loop import Trainer
+from tintproof.training.network import fit_network
+from tintproof.training.recipe import Recipe, RecipeChoice, resolve_recipe
 
 Defense = Literal["none", "ccp", "adversarial"]
 
 _WHITENING_SAMPLE_PIXELS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Training:
+    """How to train.
+
+    Attributes:
+        augment: Attacks to train against, at `scale` and `bias`.
+        recipe: A TOML file, a mapping or a Recipe, laid over the built-in one. The other options are laid over that.
+    """
+
+    augment: AttackChoice = ()
+    recipe: RecipeChoice | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    scale: float | None = None
+    bias: float | None = None
+
+    def resolve(self, built_in: str, defaults: Mapping[str, Any] | None = None) -> Recipe:
+        options = {"epochs": self.epochs, "batch_size": self.batch_size, "scale": self.scale, "bias": self.bias}
+        return resolve_recipe(built_in, self.recipe, defaults, **options)
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    training: Training
+    selection: Selection
+    labels: LabelRules
+    running: Running
 
 
 def train(
@@ -89,7 +122,7 @@ def train(
             # Copies and a shield are parts of a defense, so the same recipe without one gives the control.
             recipe = recipe.model_copy(update={"color_draws": "fresh", "shield_rate": 0.0})
         with seeded_torch(seed, "initial weights"):
-            network = starting_network(architecture, classes, recipe)
+            network = _starting_network(architecture, classes, recipe)
         carried = {**describe_timm(network).preprocessing, **recipe.preprocessing}
         prepared = Preprocessing.resolve(architecture, carried, preprocessing)
         shield = shipped_shield() if recipe.shield_rate else None
@@ -131,3 +164,26 @@ def _fit_first_layer(model: Classifier, cache: PixelCache) -> None:
         count = min(len(cache), 1 + _WHITENING_SAMPLE_PIXELS // int(np.prod(model.preprocessing.size)))
         sample = cache[np.linspace(0, len(cache) - 1, count, dtype=int)].pixels
         model.network.fit_whitening(model.network_input(to_float(sample.to(model.mean.device))))
+
+
+def _starting_network(architecture: str, classes: Sequence[str], recipe: Recipe) -> nn.Module:
+    """Random weights, or timm's published ones under a head for the data's classes."""
+    if not recipe.pretrained:
+        mirroring = {"mirror": recipe.flip} if architecture == "cifar_quicknet" else {}
+        return build_network(architecture, num_classes=len(classes), **mirroring)
+    found = download_timm(architecture)
+    network: Any = found.network
+    published = network.get_classifier()
+    network.reset_classifier(len(classes))
+    with suppress(InputError):  # Unless the published head knows every class, a fresh one is right.
+        rows = match_names({name: name for name in classes}, [spellings(name) for name in found.classes or ()])
+        _copy_rows(published, network.get_classifier(), [rows[name] for name in classes])
+    started: nn.Module = network
+    return started
+
+
+@torch.no_grad()
+def _copy_rows(source: nn.Module, head: nn.Module, rows: Sequence[int]) -> None:
+    if isinstance(source, nn.Module) and isinstance(head, nn.Module):  # A distilled network has a pair of heads.
+        for old, new in zip(source.parameters(), head.parameters(), strict=True):
+            new.copy_(old[list(rows)])

@@ -1,4 +1,4 @@
-"""Training a classifier's network, from scratch or from its present weights."""
+"""Training a model's network, from scratch or from its present weights."""
 
 import fnmatch
 from collections.abc import Sequence
@@ -13,17 +13,24 @@ from tintproof.attacks import Attack
 from tintproof.attacks.target import TargetModel
 from tintproof.color.pixels import to_float
 from tintproof.data.pixel_cache import PixelCache
-from tintproof.defense.augment import move, recolor, shrink
-from tintproof.defense.loop import Objective, Step, Trainer
-from tintproof.defense.optimizers import SHIELD
-from tintproof.defense.precision import trusts_bfloat16
-from tintproof.defense.recipe import Recipe
 from tintproof.errors import InputError, some
 from tintproof.models.classifier import Classifier
+from tintproof.models.copying import copied
+from tintproof.runtime.devices import has_native_bfloat16
+from tintproof.runtime.memory import is_out_of_memory
+from tintproof.runtime.randomness import seeded_torch
+from tintproof.training.augment import move, recolor, shrink
+from tintproof.training.loop import Objective, Step, Trainer
+from tintproof.training.optimizers import SHIELD
+from tintproof.training.recipe import Recipe
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _REGULARIZERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout, DropPath, StochasticDepth)
 _IMAGES_FOR_THE_PRECISION_CHECK = 16
+# Rounding alone leaves a deep network's gradient roughly in place, and each weight's about as large.
+_LEAST_COSINE, _MOST_GROWTH = 0.5, 10
+# Beyond this, a divergence counts by its logarithm, so that images which a shift has ruined do not steer the training.
+_LARGE_DIVERGENCE = 0.5
 
 
 def fit_network(
@@ -43,7 +50,7 @@ def fit_network(
     _start_training(model.network, recipe, is_fresh=teacher is None)
     sample = images[np.arange(min(len(images), _IMAGES_FOR_THE_PRECISION_CHECK))].pixels.to(trainer.device)
     sizes = [to_float(sample), *([shrink(to_float(sample), 0, recipe)] if recipe.small_start else [])]
-    bfloat16 = recipe.bfloat16 and all(trainer.ranks.gather(all(trusts_bfloat16(model, each) for each in sizes)))
+    bfloat16 = recipe.bfloat16 and all(trainer.ranks.gather(all(_trusts_bfloat16(model, each) for each in sizes)))
 
     def as_deployed(images: Tensor) -> Tensor:
         """A search's queries must not move batch norm's statistics."""
@@ -57,14 +64,14 @@ def fit_network(
         clean, labels = move(step, recipe), step.batch.labels
         with torch.no_grad():
             wanted = teacher.in_bfloat16(to_float(clean), bfloat16) if teacher and distilled else None
-        targets = task.predict(wanted) if labels is None and wanted is not None else labels
-        recolored = recolor(clean, step, recipe, attacks, TargetModel(as_deployed, len(clean), task=task), targets)
+        own_task, targets = task.on_their_own(wanted) if labels is None and wanted is not None else (task, labels)
+        recolored = recolor(clean, step, recipe, attacks, TargetModel(as_deployed, len(clean), task=own_task), targets)
         outputs = model.in_bfloat16(shrink(to_float(recolored), step.elapsed, recipe), bfloat16)
         loss: Tensor = outputs.new_zeros(())
         if labels is not None and distilled < 1:
             loss = loss + (1 - distilled) * task.loss(outputs, labels, recipe.label_smoothing).mean()
         if wanted is not None:
-            loss = loss + distilled * task.divergence(outputs, wanted).mean()
+            loss = loss + distilled * (task.divergence(outputs, wanted) / _LARGE_DIVERGENCE).log1p().mean()
         return loss
 
     trainer.fit("network", Objective(trained, loss_at), images, recipe)
@@ -97,3 +104,46 @@ def _trainable(model: Classifier, recipe: Recipe) -> nn.Module:
         return model.network
     # Its weights alone, so that it stays in evaluation mode and keeps the statistics of all kinds of shifts.
     return nn.ModuleDict({"network": model.network, SHIELD: nn.ParameterList(model.shield.parameters())})
+
+
+def _trusts_bfloat16(model: Classifier, images: Tensor) -> bool:
+    """bfloat16 goes wrong without an error. So compare its gradients with float32's, in the mode of the training."""
+    if not has_native_bfloat16(images.device) or (images.is_cpu and _has_an_unsuited_convolution(model, images)):
+        return False
+    try:
+        exact, rough = (_gradients(model, images, in_bfloat16) for in_bfloat16 in (False, True))
+    except RuntimeError as error:  # Some operations have no bfloat16 form. Any other fault shows again in training.
+        return is_out_of_memory(error)
+    whole = [torch.cat(gradients) for gradients in (exact, rough)]
+    floor = whole[0].norm() / len(exact)
+    stays_in_scale = all(
+        ours.norm() <= _MOST_GROWTH * (true.norm() + floor) for true, ours in zip(exact, rough, strict=True)
+    )
+    return stays_in_scale and bool(torch.cosine_similarity(whole[0], whole[1], 0) >= _LEAST_COSINE)
+
+
+def _gradients(model: Classifier, images: Tensor, in_bfloat16: bool) -> list[Tensor]:
+    duplicate = copied(model).requires_grad_(True)
+    with seeded_torch(0, "precision"):
+        outputs = duplicate.in_bfloat16(images, in_bfloat16)
+    targets = torch.arange(len(images), device=images.device) % outputs.shape[1]
+    model.task.loss(outputs, targets).mean().backward()
+    return [weight.grad.flatten() for weight in duplicate.network.parameters() if weight.grad is not None]
+
+
+@torch.no_grad()
+def _has_an_unsuited_convolution(model: Classifier, images: Tensor) -> bool:
+    """In bfloat16 on a CPU, the gradient of a grouped one takes several times as long as in float32.
+
+    That of one which strides over a tiny map is wrong in some runs and not in others, so no comparison is safe.
+    """
+    duplicate, found = copied(model).eval(), []
+
+    def look(convolution: nn.Conv2d, inputs: tuple[Tensor, ...]) -> None:
+        found.append(convolution.groups > 1 or min(inputs[0].shape[-2:]) < max(convolution.stride))
+
+    for part in duplicate.network.modules():
+        if isinstance(part, nn.Conv2d):
+            part.register_forward_pre_hook(look)
+    duplicate(images[:2])
+    return any(found)

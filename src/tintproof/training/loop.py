@@ -15,14 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from tintproof.batch import Batch
 from tintproof.data.imageset import ImageSet, Indices
 from tintproof.data.pixel_cache import PixelCache
-from tintproof.defense.checkpoint import Checkpoints
-from tintproof.defense.optimizers import build_optimizers
-from tintproof.defense.recipe import Recipe
 from tintproof.errors import InputError
 from tintproof.runtime.memory import MicroBatches
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.randomness import Draws, seeded_torch
 from tintproof.runtime.ranks import Ranks, in_touch
+from tintproof.training.checkpoint import Checkpoints
+from tintproof.training.optimizers import build_optimizers
+from tintproof.training.recipe import Recipe
 
 SECONDS_BETWEEN_CHECKPOINTS = 30
 

@@ -1,40 +1,16 @@
-"""The options of `train` and `harden`. Each field of a group is a keyword of those functions."""
+"""The options of `harden`. Each field of a group is one of its keywords."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from tintproof.attacks.catalog import AttackChoice, Shifts
-from tintproof.data.labels import LabelRules
+from tintproof.attacks.catalog import Shifts
 from tintproof.data.sources import Data
-from tintproof.defense.recipe import Recipe, RecipeChoice, resolve_recipe
 from tintproof.errors import InputError, require_at_least
-from tintproof.options import Running, Selection
 from tintproof.runtime.files import PathLike
 from tintproof.stats.limits import Share, read_share
+from tintproof.training.train import TrainOptions
 
 Method = Literal["auto", "shield", "finetune", "both"]
-
-
-@dataclass(frozen=True)
-class Training:
-    """How to train.
-
-    Attributes:
-        augment: Attacks to train against, at `scale` and `bias`.
-        recipe: A TOML file, a mapping or a Recipe, laid over the built-in one. The other options are laid over that.
-    """
-
-    augment: AttackChoice = ()
-    recipe: RecipeChoice | None = None
-    epochs: int | None = None
-    batch_size: int | None = None
-    scale: float | None = None
-    bias: float | None = None
-
-    def resolve(self, built_in: str, defaults: Mapping[str, Any] | None = None) -> Recipe:
-        options = {"epochs": self.epochs, "batch_size": self.batch_size, "scale": self.scale, "bias": self.bias}
-        return resolve_recipe(built_in, self.recipe, defaults, **options)
 
 
 @dataclass(frozen=True)
@@ -43,9 +19,9 @@ class Hardening:
 
     Attributes:
         method: `"auto"` tries a front end and a fine-tune. `"shield"` and `"finetune"` try one, and `"both"` both.
-        from_run: An audit of this model, whose findings are the targets. The default is to make one.
+        from_run: An audit of this model, whose conditions, limit, field and named attacks are taken over.
         task: What the model's answers are, where neither it nor the labels say. See `load_model`.
-        field: Unlabeled photos from where the model will run. Their shift in color is then the target.
+        field: Photos from where the model will run. Their light is trained on beside the conditions.
         max_clean_drop: The clean accuracy that the result may cost.
         eval_data: Images to report on, at most `eval_limit`. The default is the test split, or else held-out images.
     """
@@ -68,14 +44,6 @@ class Hardening:
     @property
     def allowed_drop(self) -> float:
         return read_share("--max-clean-drop", self.max_clean_drop, ceiling=True)
-
-
-@dataclass(frozen=True)
-class TrainOptions:
-    training: Training
-    selection: Selection
-    labels: LabelRules
-    running: Running
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from tintproof.runtime.versions import require_known_format
 
 FORMAT_VERSION = 2
 FOLDER = ".checkpoints"
-STAGES = ("shield", "corrector", "refinement", "network")
+STAGES = ("shield", "corrector", "refinement", "network")  # Only earlier releases had a refinement.
 
 
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,6 +47,10 @@ class Checkpoints:
         """`settings` is everything that decides the weights. `overwrite` discards a job that had others."""
         self._settings = as_stored(settings)
         self.ranks.from_leader(lambda: self._require_resumable(overwrite))
+
+    @property
+    def are_stored(self) -> bool:
+        return self.ranks.from_leader(lambda: bool(self._files()))
 
     def save(self, stage: str, step: int, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         if not self.ranks.leads:

@@ -20,7 +20,7 @@ _MOST_TO_REPORT_ON, _MOST_TO_CHOOSE_ON = 5000, 1000
 _FEWEST_TO_TRAIN_ON, _FEWEST_TO_CHOOSE_ON = 2, 20
 
 
-class Division(NamedTuple):
+class Splits(NamedTuple):
     training: ImageSet
     choosing: ImageSet
     report: ImageSet
@@ -29,14 +29,14 @@ class Division(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Divider:
+class Splitter:
     prepare: Prepare
     selection: Selection
     running: Running
     ranks: Ranks
     _known: dict[tuple[object, int], Signatures] = field(default_factory=dict)
 
-    def divide(self, data: Source, eval_data: Source | None, most: int | None) -> Division:
+    def split(self, data: Source, eval_data: Source | None, most: int | None) -> Splits:
         """`most` limits the training images."""
         seed, training = self.running.seed, data.images(self.selection.split, FOR_TRAINING)
         test, validation = (
@@ -64,13 +64,13 @@ class Divider:
             choosing = self._without(self.screened(data.images(validation).sample(_MOST_TO_CHOOSE_ON, seed)), report)
             if len(choosing) >= _FEWEST_TO_CHOOSE_ON:
                 training = self._enough(self._without(training, choosing))
-                return Division(training, choosing, report, True, f"Chosen on the {validation} split. {note}")
+                return Splits(training, choosing, report, True, f"Chosen on the {validation} split. {note}")
         if len(training) >= _FEWEST_TO_CHOOSE_ON:
             # Under another key than the report's images, which came first under the seed's own.
             kept, choosing = training.hold_out(_a_fifth(training, _MOST_TO_CHOOSE_ON), seed + 1)
             if len(kept := self._without(kept, choosing, "also among the images to choose on")) >= len(choosing):
-                return Division(kept, choosing, report, False, f"Chosen by how far the clean outputs moved. {note}")
-        return Division(training, training, report, False, note)
+                return Splits(kept, choosing, report, False, f"Chosen by how far the clean outputs moved. {note}")
+        return Splits(training, training, report, False, note)
 
     def screened(self, images: ImageSet) -> ImageSet:
         if not self.selection.skip_unreadable or not len(images):
@@ -78,7 +78,7 @@ class Divider:
         return without_unreadable(images, self.running.workers, self.running.progress, self.ranks)
 
     def signatures(self, images: ImageSet) -> Signatures:
-        """Each image is decoded for this only once, however its set is divided afterward."""
+        """Each image is decoded for this only once, however its set is split afterward."""
         keys = [(images.reader, row) for row in images.rows.tolist()]
         if missing := [at for at, key in enumerate(keys) if key not in self._known]:
             found = signatures_in(images.take(missing), self.prepare, self.running, self.ranks)

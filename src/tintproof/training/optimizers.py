@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from tintproof.defense.recipe import Recipe
+from tintproof.training.recipe import Recipe
 
 SHIELD = "shield"
 
@@ -25,6 +25,7 @@ def build_optimizers(module: nn.Module, recipe: Recipe) -> list[Optimizer]:
         {"params": [parameter for parameter in others if parameter.ndim > 1], "weight_decay": recipe.weight_decay},
         {"params": [parameter for parameter in others if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
+    can_fuse = all(parameter.device.type in ("cpu", "cuda") for parameter in others)
     optimizers: list[Optimizer]
     match recipe.optimizer:
         case "sgd":
@@ -32,7 +33,7 @@ def build_optimizers(module: nn.Module, recipe: Recipe) -> list[Optimizer]:
         case "adam":
             optimizers = [Adam(groups, recipe.learning_rate)]
         case "adamw":
-            optimizers = [AdamW(groups, recipe.learning_rate, betas=(0.9, 0.99))]
+            optimizers = [AdamW(groups, recipe.learning_rate, betas=(0.9, 0.99), fused=can_fuse)]
     if filters:
         optimizers.append(Muon(filters, recipe.filter_rate, recipe.momentum))
     if shield:

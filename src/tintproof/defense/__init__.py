@@ -1,1 +1,0 @@
-"""Training from scratch, and hardening a trained model."""

@@ -1,0 +1,1 @@
+"""Fixing a trained model: split, train, choose, check."""
