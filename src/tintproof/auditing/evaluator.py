@@ -76,10 +76,8 @@ class CleanImages:
         else:
             outputs = self._gallery[positions]
         room = _BYTES_KEPT // (batch.pixels[0].nbytes + outputs[0].nbytes)
-        # Only a single class is a target. Other labels are in the clean rows, which are written once.
-        labels = batch.labels if batch.labels is not None and batch.labels.ndim == 1 else None
         for row in np.flatnonzero(self._places[positions] < min(room, self._revisited)).tolist():
-            label = None if labels is None else labels[row]
+            label = None if batch.labels is None else batch.labels[row]
             self._kept[positions[row]] = _Kept(batch.pixels[row].clone(), label, outputs[row].clone())
         return batch, outputs
 
@@ -149,7 +147,7 @@ class Evaluator:
                 )
             )
             views.append(attacked)
-        label = titles[int(image.labels[0])] if image.labels is not None and image.labels.ndim == 1 else None
+        label = titles[int(image.labels[0])] if image.labels is not None else None
         as_it_is = clean.view(0, views[0] if is_large else clean, task, titles, **large)
         return Portrait(image_id=image.ids[0], label=label, clean=as_it_is, steps=steps)
 
@@ -159,6 +157,7 @@ class Evaluator:
             CLEAN,
             batch.ids,
             label=None if batch.labels is None else batch.labels.numpy(),
+            truth=self._spec.annotations(positions),
             prediction=clean.predictions,
             confidence=clean.confidences,
             margin=clean.margins,
@@ -184,7 +183,7 @@ class Evaluator:
             columns = {
                 "trial": trials[rows],
                 "strength": [plan.levels[number].label] * len(rows) if plan.levels else None,
-                "label": None if batch.labels is None or batch.labels.ndim > 1 else batch.labels.numpy()[rows],
+                "label": None if batch.labels is None else batch.labels.numpy()[rows],
                 "prediction": attacked.predictions,
                 "confidence": attacked.confidences,
                 "margin": attacked.margins,

@@ -195,12 +195,12 @@ class AuditSpec:
 
     def batches(self, positions: Indices, size: int, workers: int | None) -> Iterator[Batch]:
         part = self.images.take(positions)
-        return stream_batches(part, self._labels_of(part), self._prepare, size, workers)
+        return stream_batches(part, model_labels(part, self.sample.matches), self._prepare, size, workers)
 
-    def _labels_of(self, images: ImageSet) -> Answers | None:
-        if images.annotations is None:
-            return model_labels(images, self.sample.matches)
-        return model_annotations(images, self.sample.matches, len(self.classes))
+    def annotations(self, positions: Indices) -> list[Answers] | None:
+        if self.images.annotations is None:
+            return None
+        return model_annotations(self.images.take(positions), self.sample.matches, len(self.classes))
 
     @cached_property
     def _prepare(self) -> Prepare:

@@ -16,6 +16,7 @@ from rich import progress as bars
 from rich.console import Console, Group, RenderableType
 
 from tintproof.errors import InputError, LostRank
+from tintproof.runtime.memory import is_out_of_memory
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.text import plain
 
@@ -72,6 +73,9 @@ def with_exit_codes(command: Callable[Arguments, None]) -> Callable[Arguments, N
             say(f"Interrupted. Nothing was overwritten. {_HOW_TO_RESUME}", stderr=True)
             raise typer.Exit(INTERRUPTED) from error
         except Exception as error:
+            if is_out_of_memory(error):
+                say("Error: Memory ran out. Free some, or lower --size, --batch-size or --limit.", "red", stderr=True)
+                raise typer.Exit(BAD_INPUT) from error
             traceback.print_exc()
             raise typer.Exit(CRASHED) from error
 

@@ -38,7 +38,7 @@ Mean = Annotated[str | None, option("Model", "Subtracted from the pixels.", meta
 Std = Annotated[str | None, option("Model", "Divides them after that.", metavar="R,G,B")]
 CropFraction = Annotated[float | None, option("Model", "Share kept by the center crop, as 0.875.", metavar="X")]
 CropMode = Annotated[
-    str | None, option("Model", "center (the default), squash, border, fit or letterbox.", metavar="NAME")
+    str | None, option("Model", "center (the default), squash, border, fit, letterbox or yolo.", metavar="NAME")
 ]
 Interpolation = Annotated[str | None, option("Model", "bilinear (the default), bicubic, nearest...", metavar="NAME")]
 InputRange = Annotated[int | None, option("Model", "What white is before the mean: 1 or 255.", metavar="N")]

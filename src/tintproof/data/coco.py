@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from posixpath import basename, dirname, join
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat
 
 from tintproof.data.folders import list_files
 from tintproof.data.imageset import ImageSet
+from tintproof.data.pixel_boxes import PixelBoxes, with_pixel_boxes
 from tintproof.data.source import Source
 from tintproof.data.splits import role_of
 from tintproof.data.trees import Folder, Tree
@@ -89,8 +90,12 @@ def _split_of(name: str) -> str:
 def _list(tree: Tree, name: str, split: str | None) -> ImageSet:
     try:
         stored = _Coco.model_validate(json.loads(tree.read(name)))
+        _require_distinct_ids(tree.source / name, stored)
+        stored = _without_unused_namesakes(stored)
         files = [image.file_name.replace("\\", "/") for image in stored.images]
         boxes, classes = _boxes(stored), [category.name for category in stored.categories]
+    except InputError:
+        raise
     except (ValueError, KeyError) as error:
         raise InputError(
             f"{tree.source / name} is not valid COCO JSON ({_fault(error)}). Each image needs "
@@ -98,23 +103,38 @@ def _list(tree: Tree, name: str, split: str | None) -> ImageSet:
         ) from error
     if not files:
         raise InputError(f"{tree.source / name} lists no images. Give a file that does.")
-    return list_files(tree, _found(tree, name, files), split, Counter(), "COCO").with_boxes(boxes, classes)
+    return with_pixel_boxes(list_files(tree, _found(tree, name, files), split, Counter(), "COCO"), boxes, classes)
 
 
 def _fault(error: Exception) -> str:
     return f"nothing has the id {error}" if isinstance(error, KeyError) else reason(error)
 
 
-def _boxes(stored: _Coco) -> list[list[list[float]]]:
-    images = {image.id: image for image in stored.images}
+def _boxes(stored: _Coco) -> list[PixelBoxes]:
+    boxes = {image.id: PixelBoxes((image.width, image.height)) for image in stored.images}
     numbers = {category.id: number for number, category in enumerate(stored.categories)}
-    boxes = defaultdict(list)
     for each in stored.annotations:
-        (left, top, width, height), image = each.bbox, images[each.image_id]
-        across, down = image.width, image.height
-        corners = left / across, top / down, (left + width) / across, (top + height) / down
-        boxes[image.id].append([*corners, not each.iscrowd, numbers[each.category_id]])
-    return [boxes[image.id] for image in stored.images]
+        left, top, width, height = each.bbox
+        corners = left, top, left + width, top + height
+        boxes[each.image_id].rows.append([*corners, not each.iscrowd, numbers[each.category_id]])
+    return list(boxes.values())
+
+
+def _require_distinct_ids(file: Path, stored: _Coco) -> None:
+    for kind, entries in (("images", stored.images), ("categories", stored.categories)):
+        if repeated := [key for key, count in Counter(each.id for each in entries).items() if count > 1]:
+            raise InputError(
+                f"{file} has several {kind} with the id {repeated[0]}, as when files are joined, so their boxes cannot "
+                "be told apart. Give each its own id."
+            )
+
+
+def _without_unused_namesakes(stored: _Coco) -> _Coco:
+    """Roboflow adds a parent of all categories, which has no boxes and may have one's name."""
+    used = {each.category_id for each in stored.annotations}
+    names = {each.name for each in stored.categories if each.id in used}
+    categories = [each for each in stored.categories if each.id in used or each.name not in names]
+    return stored.model_copy(update={"categories": categories})
 
 
 def _found(tree: Tree, name: str, files: list[str]) -> list[str]:

@@ -73,7 +73,11 @@ def interpret(
     split = chosen.get("split") or _split_column(table, free)
     free = [column for column in free if column is not split]
     found = named or (_label_columns(table, free, declared_labels) if layout.labeled else [])
-    label = _from_one_hot(table, found, place) if len(found) > 1 else next(iter(found), None)
+    label = (
+        _from_one_hot(table, list(map(_with_zero_for_minus_one, found)), place)
+        if len(found) > 1
+        else next(iter(found), None)
+    )
     group = chosen.get("group") or _first_titled([column for column in free if column is not label], _GROUP_TITLES)
     return Meanings(
         label_title=label and label.title,
@@ -134,6 +138,7 @@ def _label_columns(table: object, columns: Sequence[Column], declared: Collectio
     candidates = next(filter(None, preferences), [])
     if len(candidates) <= 1:
         return candidates
+    candidates = list(map(_with_zero_for_minus_one, candidates))
     marks = list(filter(_is_mostly_yes_or_no, candidates))
     if marks == candidates:
         return candidates
@@ -165,6 +170,14 @@ def _from_one_hot(table: object, columns: Sequence[Column], place: Callable[[int
     return Column("one-hot columns", list(map(joined, marked)))
 
 
+def _with_zero_for_minus_one(column: Column) -> Column:
+    """CelebA writes no as -1. Beside 0 it would mean unsure."""
+    is_signed = set(map(_whole, column.cells)) <= {"-1", "1"}
+    return (
+        column._replace(cells=["0" if cell.startswith("-") else cell for cell in column.cells]) if is_signed else column
+    )
+
+
 def _is_a_mark(cell: str) -> bool:
     return _whole(cell).lower() in {*_YES, *_NO, ""}
 
@@ -179,14 +192,14 @@ def _is_mostly_yes_or_no(column: Column) -> bool:
 
 
 def _labels(cells: Sequence[str]) -> list[str]:
-    """-1 stands for no label. So does NA among numbers, while among names it is a class like any other."""
+    """-1 stands for no label, except beside 1 alone. So does NA among numbers, while among names it is a class."""
     if delimiter := evident_delimiter(set(cells)):
         return [joined(parts_of(cell, delimiter)) for cell in cells]
     spelled = {cell: _whole(cell) for cell in set(cells)}
     others = {name for name in spelled.values() if name and name.lower() not in _NOT_A_NUMBER}
     are_numbers = bool(others) and all(name.lstrip("-").isdecimal() for name in others)
     for cell, name in spelled.items():
-        if name == "-1" or (are_numbers and name not in others):
+        if (name == "-1" and others != {"-1", "1"}) or (are_numbers and name not in others):
             spelled[cell] = ""
     return [spelled[cell] for cell in cells]
 

@@ -19,6 +19,7 @@ class FileFinder:
 
     tree: Tree
     folder: str
+    may_leave: bool = False  # Whether files may lie outside of the tree.
 
     def exists(self, cell: str) -> bool:
         return bool(cell) and bool(self._candidates(cell))
@@ -40,7 +41,16 @@ class FileFinder:
         path = self._as_typed(cell)
         if is_image_name(path) and self.tree.has_file(path):
             return [path]
-        return self._by_ending.get(_composed(posixpath.normpath(cell.replace("\\", "/"))), self._respelled(path))
+        typed = posixpath.normpath(cell.replace("\\", "/"))
+        return self._by_ending.get(_composed(typed)) or self._respelled(path) or self._from_elsewhere(typed)
+
+    def _from_elsewhere(self, typed: str) -> list[str]:
+        """Its author stood in a folder above the table's, or on another machine."""
+        parts = typed.split("/")
+        endings = ["/".join(parts[start:]) for start in range(1, len(parts))]
+        above = [f"../{typed}", f"../../{typed}"] if self.may_leave else []
+        paths = (posixpath.normpath(posixpath.join(self.folder, each)) for each in (*above, *endings))
+        return [path for path in paths if is_image_name(path) and self.tree.has_file(path)][:1]
 
     def _respelled(self, path: str) -> list[str]:
         """macOS and other systems compose accents differently, and a list may have come from either."""

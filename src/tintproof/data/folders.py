@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from posixpath import join
 
 from tintproof.data.decoding import is_image_name
@@ -16,6 +16,7 @@ from tintproof.errors import InputError, some
 
 # Folders that only hold pictures, and name no class.
 _CONTAINERS = {"images", "image", "imgs", "img", "data", "jpegimages"}
+_ANNOTATION_SUFFIXES = (".txt", ".xml", ".json")
 
 
 def split_folders(tree: Tree, layout: Layout) -> list[str]:
@@ -48,6 +49,8 @@ def list_folder(tree: Tree, split: str | None, labeled: bool) -> ImageSet:
     loose = [first for first, slash, _ in below if not slash]
     classes = [first for first, slash, _ in below if slash]
     if not labeled or {name.lower() for name in set(classes)} <= _CONTAINERS:
+        if labeled:
+            _require_no_annotations(tree, split, paths)
         return list_files(tree, paths, split, passed_over, "image files")
     if loose:
         raise InputError(
@@ -85,6 +88,22 @@ def only_wrapper(tree: Tree, folder: str = "") -> str | None:
     if len(folders) != 1 or any(map(is_image_name, files)):
         return None
     return folders[0] if tree.entries(join(folder, folders[0])).folders else None
+
+
+def _require_no_annotations(tree: Tree, split: str | None, images: Sequence[str]) -> None:
+    """Labels in a form that no reader took must not pass for having none."""
+    stems = {PurePosixPath(path).stem for path in images}
+    files = [PurePosixPath(path) for path in tree.walk(split or "", Counter()) if path.endswith(_ANNOTATION_SUFFIXES)]
+    sidecars = [file for file in files if file.stem in stems]
+    if (
+        found := sidecars
+        if 2 * len(sidecars) > len(stems)
+        else [each for each in files if "annot" in str(each).lower()]
+    ):
+        raise InputError(
+            f"{tree.source / found[0]} looks like labels in a form that tintproof does not read. Give boxes as COCO's "
+            "JSON, as Pascal VOC's XML, or as YOLO's text files with a data.yaml or classes.txt. Or pass --no-labels."
+        )
 
 
 def _above_the_classes(tree: Tree, split: str | None) -> str:

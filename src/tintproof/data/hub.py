@@ -1,5 +1,6 @@
 """Parquet data sets on the Hugging Face hub. Only the split in use is downloaded."""
 
+import re
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
@@ -11,6 +12,7 @@ from tintproof.data.source import Source
 from tintproof.data.splits import role_of, shards_by_split
 from tintproof.errors import InputError, some
 from tintproof.runtime.hub import downloading
+from tintproof.runtime.output_folders import files_under
 
 # Where the hub keeps its own parquet copy of a set that was uploaded in another format.
 _CONVERTED = "refs/convert/parquet"
@@ -38,8 +40,22 @@ def open_hub_data(repository: str, config: str | None, layout: Layout) -> Source
 
 def _parquet_files(repository: str, revision: str | None) -> list[PurePosixPath]:
     with downloading(repository):
-        names = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=revision)
+        if not huggingface_hub.is_offline_mode():
+            names = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=revision)
+        else:
+            names = _cached_files(repository, revision)
     return [PurePosixPath(name) for name in sorted(names) if name.endswith(".parquet")]
+
+
+def _cached_files(repository: str, revision: str | None) -> list[str]:
+    """With the missing shards of any split that is only partly there, so that it is refused and not cut short."""
+    folder = huggingface_hub.snapshot_download(
+        repository, repo_type="dataset", revision=revision, local_files_only=True
+    )
+    names = set(files_under(Path(folder)))
+    for shard in filter(None, [re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.parquet)", name) for name in names]):
+        names.update(f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in range(int(shard[4])))
+    return list(names)
 
 
 def _of_one_config(repository: str, files: list[PurePosixPath], wanted: str | None) -> list[PurePosixPath]:

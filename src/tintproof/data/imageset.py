@@ -25,6 +25,8 @@ from tintproof.tasks.boxes import COLUMNS
 Encoded = Path | bytes | Image.Image
 Indices = NDArray[np.int64]
 
+NO_LABEL = "no label"
+
 _LOOKS_FOR_BIT_DEPTH = 64
 
 
@@ -60,6 +62,7 @@ class ImageSet:
     groups: Sequence[str] | None = None  # Such as each image's patient. An empty one is no group.
     passed_over: Mapping[str, int] = field(default_factory=dict)
     unreadable: Mapping[str, str] = field(default_factory=dict)  # The ids that were left out, and what ails each.
+    unlabeled: "ImageSet | None" = None  # Those that were passed over for having no label.
 
     @classmethod
     def of(
@@ -142,7 +145,9 @@ class ImageSet:
         groups = self.groups and [self.groups[at] for at in kept]
         annotations = self.annotations and [self.annotations[at] for at in kept]
         ids = [self.ids[at] for at in kept]
-        return replace(self, ids=ids, labels=labels, annotations=annotations, groups=groups, rows=self.rows[kept])
+        return replace(
+            self, ids=ids, labels=labels, annotations=annotations, groups=groups, rows=self.rows[kept], unlabeled=None
+        )
 
     def sample(self, limit: int | None, seed: int) -> "ImageSet":
         """A seeded sample of at most `limit` images. A larger limit keeps a smaller one's images."""
@@ -190,13 +195,35 @@ class ImageSet:
         numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers.get(name, -1) for name in names], np.int64)
         labeled = replace(self, labels=labels, class_names=list(map(_as_text, classes)))
-        return labeled.keeping([name is not None for name in names], "no label")
+        kept = labeled.keeping([name is not None for name in names], NO_LABEL)
+        return replace(kept, unlabeled=self.take(np.flatnonzero(labels < 0))) if len(kept) < len(self) else kept
 
     def with_label_sets(self, delimiter: str = SEPARATOR) -> "ImageSet":
         """Read each image's one class as a list of them."""
         assert self.labels is not None
         names = [name.replace(delimiter, SEPARATOR) for name in self.class_names]
-        return self._with_joined_labels([names[label] for label in self.labels], names)
+        return self._with_the_unlabeled([names[label] for label in self.labels], names)
+
+    def _with_the_unlabeled(self, labels: Sequence[str], classes: Sequence[str]) -> "ImageSet":
+        """Among sets of labels, the images that were passed over for having none count too."""
+        if (others := self.unlabeled) is None:
+            return self._with_joined_labels(labels, classes)
+        rows = np.concatenate([self.rows, others.rows])
+        order = np.argsort(rows).tolist()
+
+        def merged(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
+            both = [*ours, *theirs]
+            return [both[at] for at in order]
+
+        whole = replace(
+            self,
+            ids=merged(self.ids, others.ids),
+            rows=rows[order],
+            groups=merged(self.groups, others.groups) if self.groups and others.groups else None,
+            passed_over={why: count for why, count in self.passed_over.items() if why != NO_LABEL},
+            unlabeled=None,
+        )
+        return whole._with_joined_labels(merged(labels, [""] * len(others)), classes)
 
     def with_boxes(self, boxes: Sequence[ArrayLike], classes: Sequence[str]) -> "ImageSet":
         annotations = [np.asarray(each, np.float32).reshape(-1, COLUMNS) for each in boxes]
@@ -210,8 +237,9 @@ class ImageSet:
         return replace(self, labels=None, annotations=sets, class_names=list(map(_as_text, every)))
 
     def with_numbered_labels(self, values: Sequence[object], classes: Sequence[str] | None) -> "ImageSet":
-        """Labels that index `classes`, or are their own names if there are none. -1 and None stand for no label."""
-        known = set(values) - {None, -1}
+        """Labels that index `classes`, or else are their own names. None is no label, nor is -1 except beside 1."""
+        known = set(values) - {None}
+        known -= set() if classes is None and known == {-1, 1} else {-1}
         if classes is None or all(isinstance(value, str) for value in known):
             return self.with_labels([str(value) if value in known else None for value in values])
         if strays := sorted(known - set(range(len(classes))), key=str):
@@ -224,7 +252,7 @@ class ImageSet:
         return self.with_labels([names.get(value) for value in values], classes)
 
     def without_labels(self) -> "ImageSet":
-        return replace(self, labels=None, annotations=None, class_names=())
+        return replace(self, labels=None, annotations=None, class_names=(), unlabeled=None)
 
     def digests(self) -> Iterator[bytes]:
         """The SHA-256 of each image's file, or of its pixels if it has none."""

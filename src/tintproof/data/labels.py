@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from tintproof.data.imageset import ImageSet, Indices
 from tintproof.data.label_sets import parts_of
 from tintproof.errors import InputError, some
-from tintproof.tasks.boxes import COLUMNS
 
 LabelOrder = Literal["index", "text", "natural"]
 
@@ -97,20 +96,20 @@ def model_labels(images: ImageSet, matches: Mapping[str, int]) -> Indices | None
     return outputs[images.labels]
 
 
-def model_annotations(images: ImageSet, matches: Mapping[str, int], outputs: int) -> NDArray[np.float32]:
-    """Sets as rows of 1 and 0, with -1 for the outputs that the data says nothing of. Boxes filled up with -1."""
-    annotations, numbers = images.annotations or (), np.array([matches.get(name, -1) for name in images.class_names])
-    are_sets = images.label_kind == "sets"
-    shape = (outputs,) if are_sets else (max(1, *map(len, annotations)), COLUMNS)
-    labels = np.full((len(images), *shape), -1, np.float32)
-    for label, rows in zip(labels, annotations, strict=True):
+def model_annotations(images: ImageSet, matches: Mapping[str, int], outputs: int) -> list[NDArray[np.float32]]:
+    """Boxes, or sets as rows of 1 and 0, with -1 for the outputs that the data says nothing of."""
+    numbers = np.array([matches.get(name, -1) for name in images.class_names])
+    unmarked = np.where(np.isin(np.arange(outputs), list(matches.values())), 0, -1).astype(np.float32)
+
+    def of_one_image(rows: NDArray[np.float32]) -> NDArray[np.float32]:
         classes = numbers[rows[:, -1].astype(int)]
-        if are_sets:
-            label[list(matches.values())] = 0
-            label[classes] = 1
-        else:
-            label[: len(rows)] = np.column_stack([rows[:, :-1], classes])
-    return labels
+        if images.label_kind == "boxes":
+            return np.column_stack([rows[:, :-1], classes]).astype(np.float32)
+        marks = unmarked.copy()
+        marks[classes] = 1
+        return marks
+
+    return list(map(of_one_image, images.annotations or ()))
 
 
 def with_delimited_labels(images: ImageSet, spellings: Sequence[Sequence[str]] | None) -> ImageSet:

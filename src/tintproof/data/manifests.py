@@ -41,7 +41,7 @@ class _Listing(NamedTuple):
 
 def open_manifest(path: Path, layout: Layout) -> Source:
     tree: Tree = Folder(path.parent)
-    if not (listing := _read_listing(tree, path.name, None, layout)):
+    if not (listing := _read_listing(tree, path.name, None, layout, may_leave=True)):
         raise InputError(f"{path} lists no image files. Give it a column of paths such as cats/1.jpg, in UTF-8.")
     tree, listing = _under_one_root(path.parent, listing)
     splits = {entry.split for entry in listing.entries if entry.split}
@@ -95,8 +95,8 @@ def _has_class_folders(tree: Tree, folder: str, splits: Sequence[str]) -> bool:
     return any(len(tree.entries(top).folders) > 1 for top in splits or [folder])
 
 
-def _read_listing(tree: Tree, name: str, split: str | None, layout: Layout) -> _Listing | None:
-    finder, shown = FileFinder(tree, posixpath.dirname(name)), str(tree.source / name)
+def _read_listing(tree: Tree, name: str, split: str | None, layout: Layout, may_leave: bool = False) -> _Listing | None:
+    finder, shown = FileFinder(tree, posixpath.dirname(name), may_leave), str(tree.source / name)
     table = read_table(shown, tree.read(name), finder.exists)
     if table is None or (images := _image_column(shown, table, finder, layout)) is None:
         return None

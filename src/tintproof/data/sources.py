@@ -30,6 +30,7 @@ from tintproof.data.splits import FOR_EVALUATION, are_splits, shards_by_split
 from tintproof.data.tables import TABLE_SUFFIXES
 from tintproof.data.tiny_imagenet import open_tiny_imagenet
 from tintproof.data.trees import Folder, Tree, is_hidden
+from tintproof.data.voc import open_voc
 from tintproof.data.webdataset import is_shard, list_shards
 from tintproof.data.yolo import open_yolo, open_yolo_file
 from tintproof.errors import InputError, some
@@ -140,7 +141,7 @@ def _open_folder(path: Path, layout: Layout) -> Source | None:
 
 
 def _open_tree(tree: Tree, layout: Layout) -> Source | None:
-    if not layout.format and (with_boxes := open_yolo(tree) or open_coco(tree)):
+    if not layout.format and (with_boxes := open_yolo(tree) or open_coco(tree) or open_voc(tree)):
         return with_boxes
     if inner := _wrapped_in(tree):
         return _open_tree(tree.inside(inner), layout)

@@ -35,6 +35,7 @@ from tintproof.training.augment import attacked
 SHIFTS_OF_AN_IMAGE = 4
 LEAST_GAIN = 0.005
 
+_A_TIE = 0.001
 # A model stays right on images that it has memorized long after it fails on others, but its outputs move. Noise in
 # the logits costs about 0.12 times its relative variance in accuracy. This allows for new scenes, and for chance.
 _COST_OF_MOVING = 0.33
@@ -189,9 +190,12 @@ class Judge:
 
 
 def best_of(trials: Sequence[Trial], allowed: float) -> Trial | None:
-    """The one that gains most, of those within the limit."""
+    """Of those within the limit that gain most, or as good as that, the one that costs least."""
     affordable = [trial for trial in trials if round(trial.cost - allowed, 6) <= 0]
-    return max(affordable, key=lambda trial: trial.gain, default=None)
+    most = max((trial.gain for trial in affordable), default=0)
+    return min(
+        (trial for trial in affordable if trial.gain >= most - _A_TIE), key=lambda trial: trial.cost, default=None
+    )
 
 
 def choose(trials: Sequence[Trial], options: Hardening) -> tuple[Trial, list[str]]:

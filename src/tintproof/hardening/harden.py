@@ -111,6 +111,7 @@ def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: 
     )
     if own:
         given, _ = paired(given, own.images(settled.selection.split, FOR_TRAINING))
+    own, other = (each and each.changed(lambda images: paired(given, images)[1]) for each in (own, other))
     earlier_run = [run_folder(hardening.from_run)] if hardening.from_run else []
     require_apart(out, *given.sources, *earlier_run, *(source.name for source in (own, other) if source))
 
@@ -340,7 +341,6 @@ class _Job:
         record_files(self.draft)
 
     def _matches(self, images: ImageSet) -> dict[str, int]:
-        _, images = paired(self.given, images)
         return class_matches(self.given, self.outputs, images, self.options.labels.within(images))
 
     @contextmanager

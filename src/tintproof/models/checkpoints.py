@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tintproof.errors import InputError, reason, some
-from tintproof.models.unpickling import load_plain_data
+from tintproof.models.unpickling import Ignored, load_plain_data
 from tintproof.models.weights import SHIELD_PREFIX, Weights, bare_key
 
 _NESTS = ("state_dict", "model_state_dict", "model", "net")
@@ -102,7 +102,8 @@ def _is_another_version(one: Weights, other: Weights) -> bool:
 def _is_averaged_list(name: object, value: object, tensors: int) -> bool:
     lists = value.values() if isinstance(value, Mapping) else [value]
     return bool(_AVERAGED.search(str(name))) and any(
-        isinstance(each, list) and len(each) >= tensors / 3 and all(isinstance(item, Tensor) for item in each)
+        isinstance(value, Ignored)
+        or (isinstance(each, list) and len(each) >= tensors / 3 and all(isinstance(item, Tensor) for item in each))
         for each in lists
     )
 
@@ -122,4 +123,7 @@ def _class_names(path: Path, saved: Mapping[Any, Any]) -> list[str] | None:
 
 
 def _no_state_dict(path: Path) -> InputError:
-    return InputError(f"{path} holds no state dict. Save it with torch.save(model.state_dict(), path).")
+    return InputError(
+        f"{path} holds no state dict, and a whole model would run code when loaded. "
+        "Save it with torch.save(model.state_dict(), path)."
+    )

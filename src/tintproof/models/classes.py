@@ -1,5 +1,6 @@
 """The names of a model's outputs."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -35,8 +36,9 @@ def read_classes(classes: Classes) -> tuple[str, ...]:
     text = str(classes)
     if named := {"imagenet": imagenet_classes(), "cifar10": CIFAR10}.get(text):
         return named
+    is_a_name = isinstance(classes, str) and not re.search(r"[./\\]", text) and not Path(text).exists()
     try:
-        names = text.split(",") if "," in text else Path(text).read_text("utf-8-sig").splitlines()
+        names = text.split(",") if "," in text or is_a_name else Path(text).read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"--classes {text} cannot be read ({reason(error)}). "

@@ -1,6 +1,7 @@
 """A model with everything needed to use it right."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from tintproof.models.detections import detections_in
 from tintproof.models.outputs import Outputs, as_logits, embeddings_in, scores_in
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.runtime.devices import full_precision
+from tintproof.runtime.memory import is_out_of_memory
 from tintproof.runtime.randomness import Draws
 from tintproof.tasks import CLASSIFICATION, DETECTION, MultiLabel, Task
 from tintproof.tasks.boxes import SCORE
@@ -83,12 +85,26 @@ class Classifier(nn.Module):
     def network_scores(self, inputs: Tensor) -> Tensor:
         if self.task is DETECTION:
             return self.detections(self.network, inputs)
-        return (embeddings_in if self.task.needs_gallery else scores_in)(self.network(inputs), self.output_name)
+        if self.task.needs_gallery:
+            return embeddings_in(self.network(inputs), inputs.shape[2:].numel(), self.output_name)
+        return scores_in(self.network(inputs), self.output_name)
 
     def detections(self, network: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
         """`network` is the model's own, or one that stands in for it."""
-        padded = self.preprocessing.padded(inputs)
-        return detections_in(network(padded), padded, inputs.shape[2:], len(self.classes or ()))
+        padded, window = self.preprocessing.padded(inputs)
+        if self.masks_its_padding:
+            mask = self.preprocessing.padded(torch.ones_like(inputs))[0][:, 0].long()
+            return detections_in(self.network(padded, pixel_mask=mask), padded, window, len(self.classes or ()))
+        return detections_in(network(padded), padded, window, len(self.classes or ()))
+
+    @property
+    def masks_its_padding(self) -> bool:
+        """transformers' detectors are told which pixels are the image's."""
+        is_padded = self.preprocessing.crop_mode == "letterbox" and bool(self.preprocessing.processor)
+        return is_padded and "pixel_mask" in inspect.signature(self.network.forward).parameters
+
+    def raw_result(self, inputs: Tensor) -> Any:
+        return self.network(self.preprocessing.padded(inputs)[0])
 
     def in_bfloat16(self, images: Tensor, enabled: bool = True) -> Tensor:
         """Logits from the network under autocast. The shield's whitening needs float32, and keeps it."""
@@ -135,7 +151,9 @@ class Classifier(nn.Module):
         except InputError:
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
-            shape = tuple(images.shape)
+            if isinstance(error, RuntimeError) and is_out_of_memory(error):
+                raise
+            shape = (len(images), 3, *self.preprocessing.size)
             raise InputError(f"{self.name} fails on input of shape {shape} ({reason(error)}). Check --size.") from error
         if not read and self.task is not DETECTION and (scores.ndim != 2 or len(scores) != len(images)):
             raise InputError(f"{self.name} must return logits (images, classes), but gave {tuple(scores.shape)}.")

@@ -4,10 +4,10 @@ Tracing records one path through the user's code, so whoever uses the result mus
 """
 
 import sys
-import sysconfig
 import warnings
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ _DETECTOR_TOLERANCE = 1e-3
 
 # Detectors that give these have outputs of one size. In the others, the steps depend on what is in the image.
 _QUERY_OUTPUTS = ("logits", "pred_boxes")
+_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "openvino", "tintproof")
 
 
 class CompiledNetwork:
@@ -83,21 +84,21 @@ def agree(outputs: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def traced(model: Classifier) -> Any | None:
     """OpenVINO's graph for one of the classes above, or None if the model cannot be traced faithfully."""
-    if not model.mean.is_cpu or not any(True for _ in model.network.parameters()):
+    if not model.mean.is_cpu or model.masks_its_padding or not any(True for _ in model.network.parameters()):
         return None
     part: nn.Module = _Scores(model)
     example, shape = model.sample_images(), [-1, 3, *model.preprocessing.size]
     if model.task is DETECTION:
-        part, example, shape = _Queries(model.network), model.preprocessing.padded(example), [-1, 3, -1, -1]
+        part, example, shape = _Queries(model.network), model.preprocessing.padded(example)[0], [-1, 3, -1, -1]
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
             graph = _openvino().convert_model(part.eval(), example_input=example, input=shape)
     except Exception:  # Tracing runs the user's code, and it may raise anything.
         return None
-    # Libraries branch on shapes alone. The user's own code may branch on the image, which a trace would miss.
+    # These libraries branch on shapes alone. Other code may branch on the image, which a trace would miss.
     branches = (each for each in caught if issubclass(each.category, torch.jit.TracerWarning))  # type: ignore[attr-defined]
-    libraries = sysconfig.get_path("purelib"), __file__.removesuffix("compiled.py")
-    return graph if all(each.filename.startswith(libraries) for each in branches) else None
+    folders = [Path(str(sys.modules[name].__file__)).parent for name in _LIBRARIES if name in sys.modules]
+    return graph if all(any(map(Path(each.filename).is_relative_to, folders)) for each in branches) else None
 
 
 class _Scores(nn.Module):
@@ -140,5 +141,10 @@ def _openvino() -> Any:
     """OpenVINO reports its use over the network, from the moment of import, unless this package is missing."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
+    from openvino.tools.ovc import telemetry_stub
 
+    # The user's own program may have imported it first.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("openvino.tools.ovc.") and hasattr(module, "tm"):
+            module.tm = telemetry_stub
     return openvino

@@ -1,6 +1,8 @@
 """Turns whatever names a model into a Classifier."""
 
 import difflib
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +22,7 @@ from tintproof.models.checkpoints import Checkpoint, read_checkpoint
 from tintproof.models.classes import Classes, read_classes
 from tintproof.models.classifier import Classifier
 from tintproof.models.copying import copied, unwrapped
+from tintproof.models.detections import are_candidates
 from tintproof.models.factories import call_factory
 from tintproof.models.folder import as_stored, folder_around, read_folder
 from tintproof.models.found import Found
@@ -30,6 +33,7 @@ from tintproof.models.onnx_models import read_onnx
 from tintproof.models.outputs import Outputs, kind_of
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.task_choice import Thresholds, require_possible, task_hinted_by, task_named, task_shown_by
+from tintproof.models.tflite_models import read_tflite
 from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights, without_head
 from tintproof.models.transformers_models import describe_transformers, is_transformers_model
 from tintproof.models.weights import load_weights
@@ -43,6 +47,22 @@ PreprocessingChoice = Preprocessing | Mapping[str, Any]
 
 _IMAGENET_CLASSES = 1000
 _SETTINGS = ("classes", "outputs", "output_name", "weights_key", "transform_input", "task", "thresholds")
+_AS_A_FUNCTION = "wrap it in a function, as docs/models.md shows"
+_OTHER_KINDS = {
+    (".keras", ".h5", ".hdf5"): (
+        "a Keras model",
+        f"Save it with model.export('model.onnx', format='onnx'), or {_AS_A_FUNCTION}",
+    ),
+    (".pb",): ("a TensorFlow model", "Convert it to .tflite, or to .onnx with tf2onnx"),
+    (".mlmodel", ".mlpackage"): ("a Core ML model", f"Give the model that it was converted from, or {_AS_A_FUNCTION}"),
+    (".engine", ".plan", ".trt"): (
+        "a TensorRT engine",
+        f"Give the ONNX file that it was built from, or {_AS_A_FUNCTION}",
+    ),
+    (".xml",): ("an OpenVINO model", f"Give the model that it was converted from, or {_AS_A_FUNCTION}"),
+    (".pt2", ".pte", ".torchscript"): ("an exported program", f"Load it yourself, and {_AS_A_FUNCTION}"),
+    (".pkl", ".joblib"): ("a pickle", f"Load it yourself, and {_AS_A_FUNCTION}"),
+}
 
 
 @dataclass(frozen=True)
@@ -101,8 +121,8 @@ def load_model(
     """Load a model that takes RGB images in 0..1. The keywords override what the model carries.
 
     Args:
-        model: A timm name, a hub id, `torchvision:NAME`, a model folder, an ONNX file, `package.module:factory`,
-            an nn.Module, or a function from normalized images `(N, 3, H, W)` to scores.
+        model: A timm name, a hub id, `torchvision:NAME`, a model folder, an ONNX or TFLite file, an nn.Module,
+            `package.module:factory`, or a function from normalized images `(N, 3, H, W)` to scores.
         weights: A checkpoint or a model folder, for an architecture, a factory or a module.
         preprocessing: Fields of `Preprocessing`, or `resize` in pixels in place of `crop_fraction`.
         classes: The names of the outputs, in order.
@@ -156,6 +176,9 @@ def load_model(
 
 
 def _from_name(name: str, told: _Told) -> Found:
+    _require_a_known_kind(name)
+    if name.endswith(".tflite"):
+        return read_tflite(Path(name))
     is_architecture = ":" not in name and timm.is_model(name) and not name.endswith(".onnx")
     if is_architecture and told.checkpoint:
         return timm_with_weights(name, told.checkpoint, told.preprocessing.get("size"))
@@ -182,6 +205,18 @@ def _from_name(name: str, told: _Told) -> Found:
     close = difflib.get_close_matches(name, [*timm.list_pretrained(), *CIFAR_ARCHITECTURES], n=3)
     remedy = f"Did you mean {some(close)}?" if close else "Give a name such as resnet18.a1_in1k, or a folder."
     raise InputError(f"'{name}' is neither a model folder nor a timm name. {remedy}")
+
+
+def _require_a_known_kind(name: str) -> None:
+    if re.match(r"[a-z]+://", name):
+        raise InputError(
+            f"{name} is an address. Download the file or, for a model on the hub, give its id as owner/name. "
+            "For a served model, write a function that calls it, as docs/models.md shows."
+        )
+    is_saved_model = os.path.isfile(os.path.join(name, "saved_model.pb"))  # noqa: PTH113, PTH118  # They take any text.
+    for suffixes, (kind, remedy) in _OTHER_KINDS.items():
+        if ":" not in name[2:] and (name.lower().endswith(suffixes) or (is_saved_model and ".pb" in suffixes)):
+            raise InputError(f"{name} is {kind}, which tintproof does not read. {remedy}.")
 
 
 def _from_module(module: nn.Module, told: _Told) -> Found:
@@ -232,11 +267,14 @@ def _without_a_crop(detector: Classifier, settings: Mapping[str, Any]) -> Prepro
     """A crop would cut off objects that the labels hold."""
     preprocessing = detector.preprocessing
     if "crop_mode" not in settings and not preprocessing.processor:
-        preprocessing = preprocessing.model_copy(update={"crop_mode": "letterbox"})
+        working = detector.working_copy(torch.device("cpu"))
+        is_a_yolo = are_candidates(working.probe(working.raw_result))
+        preprocessing = preprocessing.model_copy(update={"crop_mode": "yolo" if is_a_yolo else "letterbox"})
     is_whole = preprocessing.crop_mode == "squash" or preprocessing.processor
     if preprocessing.crop_fraction != 1 or not (preprocessing.keeps_shape or is_whole):
         raise InputError(
-            f"{detector.name} is a detector, and must see all of an image. Use --crop-mode letterbox, fit or squash."
+            f"{detector.name} is a detector, and must see all of an image. "
+            "Use --crop-mode letterbox, yolo, fit or squash."
         )
     return preprocessing
 
@@ -261,7 +299,7 @@ def _origin(found: Found, told: _Told) -> str:
 
 def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:
     working = classifier.working_copy(torch.device("cpu"))
-    if shown := task_shown_by(working, working.probe(working.network)):
+    if shown := task_shown_by(working, working.probe(working.raw_result)):
         if classifier.task_source is None:
             classifier.task, classifier.task_source = task_named(shown), "its outputs"
         elif shown == DETECTION.name:

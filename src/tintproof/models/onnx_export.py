@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,7 @@ from tintproof.models.onnx_models import (
 )
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.task_choice import stored_task
+from tintproof.models.tflite_models import TfliteNetwork
 from tintproof.runtime.files import PathLike, atomic_file, require_apart, require_replaceable
 from tintproof.tasks import DETECTION
 
@@ -47,6 +49,7 @@ def export(model: Model, path: PathLike, *, front_end: bool = False, overwrite: 
     path = Path(path)
     if path.suffix != ".onnx":
         raise InputError(f"{path} does not end in .onnx. Give the name of the file to write.")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The exporter may import ONNX Runtime before we do.
     require_extra("onnx", "Exporting", "onnx", "onnxscript", "onnxruntime")
     classifier = load_model(model).working_copy(torch.device("cpu"))
     require_apart(path, *classifier.sources, *(source / ONNX for source in classifier.sources if _is_onnx(classifier)))
@@ -59,8 +62,10 @@ def export(model: Model, path: PathLike, *, front_end: bool = False, overwrite: 
 def _whole(model: Classifier) -> bytes:
     if model.task is DETECTION:
         raise InputError(f"{model.name} is a detector, which cannot be exported whole. {_way_out(model)}")
-    if isinstance(model.network, CallableNetwork):
-        raise InputError(f"{model.name} is a Python function, which ONNX cannot hold. {_way_out(model)}")
+    if isinstance(model.network, CallableNetwork | TfliteNetwork):
+        raise InputError(
+            f"{model.name} is a Python function or a TFLite file, which ONNX cannot hold. {_way_out(model)}"
+        )
     make_pruning_permanent(model.network)
     model.count_outputs()
 

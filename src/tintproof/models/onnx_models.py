@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,7 @@ from tintproof.models.found import Found
 from tintproof.models.manifest import PROCESSOR_CONFIG
 from tintproof.models.task_choice import task_named
 from tintproof.models.transformers_models import describe_export
-from tintproof.models.ultralytics_exports import describe_ultralytics, is_from_ultralytics
+from tintproof.models.ultralytics_exports import UltralyticsExport
 from tintproof.runtime.versions import require_known_format
 
 # The key under which an exported file says how to use it.
@@ -37,10 +38,9 @@ class OnnxNetwork(nn.Module):
     digest: Tensor
 
     def __init__(self, model: bytes, name: object) -> None:
-        import onnxruntime
+        onnxruntime = _onnxruntime()
 
         super().__init__()
-        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         # Its idle threads would otherwise spin, and take the cores from torch's between calls.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -58,6 +58,8 @@ class OnnxNetwork(nn.Module):
             raise InputError(f"{name} must take one float or uint8 input, (N, 3, H, W) or (N, H, W, 3), not {found}.")
         self.input_name, self.input_type = inputs[0].name, _INPUT_TYPES[inputs[0].type]
         self.batch_size, self.channels_last = sides[0], sides[1] != 3
+        self.ultralytics = UltralyticsExport.read(self.session.get_modelmeta().custom_metadata_map, name)
+        self.batch_size = self.batch_size or (self.ultralytics.filled_batch if self.ultralytics else None)
         # Dynamic quantization takes its range from the whole batch, so an answer would depend on the other images.
         self._one_at_a_time = b"DynamicQuantize" in model
         self._detects = any("box" in each.name and each.name != "pred_boxes" for each in self.session.get_outputs())
@@ -77,11 +79,14 @@ class OnnxNetwork(nn.Module):
             part = np.resize(inputs[start : start + step], (step, *inputs.shape[1:]))
             parts.append(self._run(part))
         named = zip(self.session.get_outputs(), zip(*parts, strict=True), strict=True)
-        return {
+        results = {
             output.name: torch.from_numpy(np.concatenate(values)[: len(images)]).float().to(images)
             for output, values in named
             if output.type in _INPUT_TYPES and values[0].ndim
         }
+        if self.ultralytics and self.ultralytics.is_rtdetr:
+            return self.ultralytics.rows_of(next(iter(results.values())))
+        return results
 
     def _detections(self, image: NDArray[Any]) -> dict[str, Tensor]:
         """One image at a time, since many exports have no batch axis for their boxes."""
@@ -105,6 +110,15 @@ class OnnxNetwork(nn.Module):
         return self
 
 
+def _onnxruntime() -> Any:
+    """It reports its use over the network, unless it finds this variable when it starts."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
 def read_onnx(path: Path) -> Found:
     require_extra("onnx", f"Reading {path}", "onnx", "onnxruntime")
     import onnx
@@ -122,8 +136,8 @@ def read_onnx(path: Path) -> Found:
     metadata = network.session.get_modelmeta().custom_metadata_map
     if METADATA_KEY in metadata:
         return _as_exported(network, path, metadata[METADATA_KEY])
-    if is_from_ultralytics(metadata):
-        return describe_ultralytics(network, metadata, path)
+    if network.ultralytics:
+        return network.ultralytics.describe(network, network.size if all(network.size) else None)
     for folder in (path.parent, *[path.parent.parent] * (path.parent.name == "onnx")):
         if network.input_name == "pixel_values" and (folder / PROCESSOR_CONFIG).exists():
             return describe_export(network, folder)

@@ -1,5 +1,6 @@
 """From whatever a network returns to one logit for each class, or to an embedding."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from tintproof.tasks import CLASSIFICATION, MultiLabel, Task
 
 Outputs = Literal["logits", "probabilities"]
 
+EMBEDDING_KEYS = ("image_embeds", "pooler_output", "last_hidden_state")
 _SCORE_KEYS = ("logits", "out", "output", "scores", "probs", "probabilities")
 _SMALLEST_PROBABILITY, _CLOSEST_TO_CERTAIN = 1e-30, 1e-7
 
@@ -30,14 +32,20 @@ def scores_in(result: Any, name: str | None = None) -> Tensor:
     return result[:, None] if result.ndim == 1 else result
 
 
-def embeddings_in(result: Any, name: str | None = None) -> Tensor:
-    """The pooled output or, where a transformer has none, its class token."""
-    if isinstance(result, Mapping) and name is None:
-        if result.get("pooler_output") is not None:
-            return scores_in(result["pooler_output"])
-        if (hidden := result.get("last_hidden_state")) is not None:
-            return scores_in(hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3)))
-    return scores_in(result, name)
+def embeddings_in(result: Any, pixels: int, name: str | None = None) -> Tensor:
+    """The projection or the pooled output. Without those, the class token, or else the mean of all tokens."""
+    if not isinstance(result, Mapping) or name is not None:
+        return scores_in(result, name)
+    for key in EMBEDDING_KEYS[:-1]:
+        if result.get(key) is not None:
+            return scores_in(result[key])
+    if (hidden := result.get("last_hidden_state")) is None:
+        return scores_in(result)
+    if hidden.ndim != 3:
+        return scores_in(hidden.mean((2, 3)))
+    # Square patches divide the image evenly among the tokens only if there is no token besides them.
+    patch, rest = divmod(pixels, hidden.shape[1])
+    return scores_in(hidden.mean(1) if not rest and math.isqrt(patch) ** 2 == patch else hidden[:, 0])
 
 
 def _score_key(keys: list[Any], name: str | None) -> Any:

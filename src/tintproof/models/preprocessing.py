@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tintproof.errors import InputError, reason, typed
+from tintproof.models.detections import Window
 from tintproof.models.processors import geometry_of, processor_geometry
 
 MAX_SIDE = 4096
 _SIDE_OF_A_SQUARE = 320
+YOLO_GRAY = 114 / 255
 
 
 def _repeated(count: int) -> BeforeValidator:
@@ -48,8 +50,9 @@ def read_size(given: object, option: str = "--size") -> tuple[int, int]:
 class Preprocessing(BaseModel):
     """Resize and crop to `size` (height, width). Then, after any attack: `(input_range * rgb - mean) / std`.
 
-    Two values of `crop_mode` crop nothing, and keep an image's shape. `fit` scales it until its short side or its long
-    one reaches those of `size`. `letterbox` scales it to lie within `size`, and pads it after any attack.
+    Three values of `crop_mode` crop nothing, and keep an image's shape. `fit` scales it until its short side or its
+    long one reaches those of `size`. `letterbox` scales it to lie within `size`, and after any attack pads it with
+    zeros at the right and the bottom. `yolo` does so as Ultralytics does, with gray on all sides.
 
     With `channels="bgr"` the swap comes first, so `mean` and `std` are in the model's own order.
     """
@@ -60,7 +63,7 @@ class Preprocessing(BaseModel):
     mean: Annotated[tuple[float, float, float], _repeated(3)]
     std: Annotated[tuple[_Deviation, _Deviation, _Deviation], _repeated(3)]
     crop_fraction: float = Field(1.0, gt=0.1, le=2)
-    crop_mode: Literal["center", "squash", "border", "fit", "letterbox"] = "center"
+    crop_mode: Literal["center", "squash", "border", "fit", "letterbox", "yolo"] = "center"
     interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = "bilinear"
     input_range: Annotated[Literal[1, 255], BeforeValidator(int)] = 1
     channels: Literal["rgb", "bgr"] = "rgb"
@@ -99,7 +102,7 @@ class Preprocessing(BaseModel):
 
     @property
     def keeps_shape(self) -> bool:
-        return self.crop_mode in ("fit", "letterbox")
+        return self.crop_mode in ("fit", "letterbox", "yolo")
 
     def of_one_size(self) -> "Preprocessing":
         """For work that needs whole batches: where shapes vary, a small square from the middle."""
@@ -110,10 +113,17 @@ class Preprocessing(BaseModel):
             update={"size": (side, side), "crop_mode": "center", "crop_fraction": 1, "processor": None}
         )
 
-    def padded(self, inputs: Tensor) -> Tensor:
-        if self.crop_mode != "letterbox":
-            return inputs
-        return F.pad(inputs, (0, self.size[1] - inputs.shape[3], 0, self.size[0] - inputs.shape[2]))
+    def padded(self, inputs: Tensor) -> tuple[Tensor, Window]:
+        """Normalized images within `size`, and where they lie in it."""
+        height, width = inputs.shape[2:]
+        if self.crop_mode not in ("letterbox", "yolo"):
+            return inputs, Window(0, 0, width, height)
+        top, left, fill = 0, 0, inputs.new_zeros(3)
+        if self.crop_mode == "yolo":
+            top, left = (self.size[0] - height) // 2, (self.size[1] - width) // 2
+            fill = (YOLO_GRAY * self.input_range - inputs.new_tensor(self.mean)) / inputs.new_tensor(self.std)
+        margins, fill = (left, self.size[1] - width - left, top, self.size[0] - height - top), fill.view(3, 1, 1)
+        return F.pad(inputs - fill, margins) + fill, Window(left, top, width, height)
 
     def geometry(self) -> Callable[[Image.Image], Tensor]:
         """The resize and crop, from an RGB picture to uint8 `(3, H, W)`."""
@@ -148,6 +158,9 @@ class Preprocessing(BaseModel):
         )
         scale = min(most / side for most, side in pairs)
         size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
+        if self.crop_mode == "yolo":  # OpenCV's resize, which unlike Pillow's does not smooth what it shrinks.
+            pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+            return F.interpolate(pixels[None], size[::-1], mode="bilinear")[0]
         return torch.from_numpy(np.array(picture.resize(size, Image.Resampling[self.interpolation.upper()]))).permute(
             2, 0, 1
         )

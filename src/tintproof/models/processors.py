@@ -12,17 +12,22 @@ from tintproof.errors import InputError, require_extra
 
 _PROBE_SIZE = (96, 64)
 _CONVNEXT_SQUASHES_FROM = 384
+_WIDEST_WHEN_RESCALED = 100
 
 
 def carried_by_processor(processor: Any) -> dict[str, Any]:
     """Read its normalization off what it does to flat colors. Processors spell it in too many ways to parse."""
     black, white, red = (_run(processor, Image.new("RGB", _PROBE_SIZE, color)) for color in ("black", "white", "red"))
-    low, high = (pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2].double() for pixels in (black, white))
-    std = 1 / (high - low)
+    # A padded image lies at the top left.
+    place = (0, 0) if getattr(processor, "pad_size", None) else (black.shape[1] // 2, black.shape[2] // 2)
+    low, high = (pixels[:, *place].double() for pixels in (black, white))
+    input_range = 255 if (high - low).min() > _WIDEST_WHEN_RESCALED else 1
+    std = input_range / (high - low)
     return {
         "size": black.shape[1:],
         "mean": (-low * std).round(decimals=6).add(0).tolist(),
         "std": std.round(decimals=6).tolist(),
+        "input_range": input_range,
         "channels": "rgb" if (red - black).mean((1, 2)).argmax() == 0 else "bgr",
         "processor": json.loads(processor.to_json_string()) | {"image_processor_type": type(processor).__name__},
     }
@@ -34,7 +39,9 @@ def geometry_of(config: Mapping[str, Any]) -> dict[str, Any]:
     side = size.get("shortest_edge") or size.get("height")
     fraction = crop["height"] / side if crop and side else config.get("crop_pct") or 1.0
     squashes = "height" in size
-    if size.get("longest_edge"):
+    if config.get("pad_size"):
+        return {"crop_mode": "letterbox"}
+    if size.get("longest_edge") or size.get("max_height"):
         return {"crop_mode": "fit"}
     if "ConvNext" in config["image_processor_type"] and (side or 0) >= _CONVNEXT_SQUASHES_FROM:
         fraction, squashes = 1.0, True
@@ -62,7 +69,12 @@ def processor_geometry(config: Mapping[str, Any], may_vary: bool) -> Callable[[I
     mean, std = (_planes(carried[name]) for name in ("mean", "std"))
 
     def prepare(picture: Image.Image) -> Tensor:
-        pixels = ((_run(processor, picture) * std + mean) * 255).round().clamp(0, 255).to(torch.uint8)
+        pixels = (
+            ((_run(processor, picture) * std + mean) * (255 / carried["input_range"]))
+            .round()
+            .clamp(0, 255)
+            .to(torch.uint8)
+        )
         if pixels.shape[1:] != carried["size"] and not may_vary:
             raise InputError("This model's processor gives images of varying size. Fix one with --size.")
         return pixels.flip(0) if carried["channels"] == "bgr" else pixels
@@ -71,7 +83,7 @@ def processor_geometry(config: Mapping[str, Any], may_vary: bool) -> Callable[[I
 
 
 def _run(processor: Any, picture: Image.Image) -> Tensor:
-    pixels: Tensor = processor(picture, return_tensors="pt")["pixel_values"][0]
+    pixels: Tensor = processor(picture, return_tensors="pt")["pixel_values"][0].float()
     return pixels
 
 

@@ -83,7 +83,7 @@ def _own_base(network: nn.Module) -> Base:
 
 
 def _written_and_reopened(model: Classifier, folder: Path, manifest: Manifest) -> Classifier | None:
-    network = copied(model.network)
+    network = copied(model.network).train()  # As `load_weights` expects them.
     if model.training_images is not None:
         # Sorted, so that their order says nothing about the files.
         (folder / TRAINING_IMAGES).write_bytes(np.unique(model.training_images, axis=0).tobytes())

@@ -8,7 +8,7 @@ import torch
 from tintproof.errors import InputError, typed
 from tintproof.models.classifier import Classifier
 from tintproof.models.detections import looks_like_detections
-from tintproof.models.outputs import kind_of, scores_in
+from tintproof.models.outputs import EMBEDDING_KEYS, kind_of, scores_in
 from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, TASKS, MultiLabel, Task
 
 Thresholds = float | str | Sequence[float]
@@ -59,11 +59,7 @@ def task_shown_by(model: Classifier, result: Any) -> str | None:
     """From what the network returned for the probe's images, where that leaves no doubt."""
     if looks_like_detections(result):
         return DETECTION.name
-    if (
-        isinstance(result, Mapping)
-        and "logits" not in result
-        and result.keys() & {"pooler_output", "last_hidden_state"}
-    ):
+    if isinstance(result, Mapping) and "logits" not in result and result.keys() & set(EMBEDDING_KEYS):
         return EMBEDDING.name
     scores = scores_in(result, model.output_name)
     if scores.ndim == 4 and min(scores.shape[2:]) * 8 >= min(model.preprocessing.of_one_size().size):

@@ -1,11 +1,14 @@
 """torchvision's classifiers and detectors, named as `torchvision:resnet50` or `torchvision:resnet50.IMAGENET1K_V1`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from timm.data import IMAGENET_DEFAULT_MEAN
 from torch import nn
 from torchvision import models
+from torchvision.models.detection.ssdlite import SSDLiteFeatureExtractorMobileNet, SSDLiteHead
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from tintproof.errors import InputError, reason, some
@@ -21,6 +24,7 @@ PREFIX = "torchvision:"
 
 # Builders choose these by the weights, so a rebuilt network must be told them.
 _WEIGHT_DEPENDENT = ("transform_input", "aux_logits", "image_size")
+_FULL_TAIL = 960  # The channels at the end of a MobileNetV3.
 _INCEPTIONS = ("googlenet", "inception_v3")
 _AUXILIARY_HEADS = {"aux1", "aux2", "AuxLogits"}  # They help in training, and play no part in an answer.
 
@@ -75,13 +79,29 @@ def describe_detector(network: Any, classes: Sequence[str] | None = None) -> Fou
 
 def _detector_with_weights(name: str, checkpoint: Checkpoint, published: Sequence[str]) -> Found:
     """Its heads grow in proportion to the number of classes."""
-    network = models.get_model(name, weights=None, weights_backbone=None, num_classes=len(published))
+
+    def built(count: int) -> nn.Module:
+        network: nn.Module = models.get_model(name, weights=None, weights_backbone=None, num_classes=count)
+        widths = {len(each) for each in checkpoint.weights.values() if each.ndim}
+        return _with_the_full_tail(network, count) if name.startswith("ssdlite") and _FULL_TAIL in widths else network
+
+    network = built(len(published))
     sizes = ((len(each), len(checkpoint.weights.get(key, each))) for key, each in network.named_parameters())
     count = next((len(published) * theirs // ours for ours, theirs in sizes if ours != theirs), len(published))
     if count != len(published):
-        network = models.get_model(name, weights=None, weights_backbone=None, num_classes=count)
+        network = built(count)
     load_weights(network, checkpoint.weights, checkpoint.path)
     return describe_detector(network, published if count == len(published) else None)
+
+
+def _with_the_full_tail(ssdlite: Any, class_count: int) -> nn.Module:
+    """As torchvision builds it on a pretrained backbone. Without one, it halves the last layers."""
+    norm = partial(nn.BatchNorm2d, eps=0.001, momentum=0.03)
+    ssdlite.backbone = SSDLiteFeatureExtractorMobileNet(models.mobilenet_v3_large(norm_layer=norm).features, 13, norm)
+    widths = [each.shape[1] for each in ssdlite.backbone.eval()(torch.zeros(1, 3, 320, 320)).values()]
+    ssdlite.head = SSDLiteHead(widths, ssdlite.anchor_generator.num_anchors_per_location(), class_count, norm)
+    network: nn.Module = ssdlite
+    return network
 
 
 def build_torchvision(name: str, options: dict[str, Any]) -> nn.Module:

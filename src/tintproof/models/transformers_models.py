@@ -1,6 +1,7 @@
 """Hugging Face transformers models, with their own processors and label names."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from safetensors import SafetensorError
 from torch import nn
 
 from tintproof.errors import InputError, reason, require_extra, some
+from tintproof.models.copying import copied
 from tintproof.models.found import Found
 from tintproof.models.manifest import CONFIG, PROCESSOR_CONFIG
 from tintproof.models.processors import build_processor, carried_by_processor
@@ -64,9 +66,9 @@ def build_transformers(config: dict[str, Any]) -> nn.Module:
     """A network with fresh weights, from the contents of a config.json."""
     with _library(config.get("model_type")) as transformers:
         settings = transformers.AutoConfig.for_model(**config | _NO_KERNELS)
-        network = _auto_class(transformers, settings, settings.model_type).from_config(
-            settings, trust_remote_code=False
-        )
+        kind = _auto_class(transformers, settings, settings.model_type)
+        is_auto = hasattr(kind, "from_config")
+        network = kind.from_config(settings, trust_remote_code=False) if is_auto else kind(settings)
     if config.get("without_pooler"):
         network.pooler = None
     return cast(nn.Module, network)
@@ -74,6 +76,9 @@ def build_transformers(config: dict[str, Any]) -> nn.Module:
 
 def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = None) -> Found:
     task = _task_of(type(network).__name__, network.config, type(network).__name__)
+    if task is EMBEDDING and getattr(network.config, "mask_ratio", 0):  # ViT-MAE would hide patches at random.
+        network = copied(network.base_model)
+        network.config.mask_ratio = 0.0
     preprocessing = _keeping_shape(preprocessing or {}) if task is DETECTION else preprocessing or {}
     classes = None if task is EMBEDDING else _classes(network.config.id2label, task)
     return Found(network, preprocessing, classes, "logits", origin="its image processor", task=task)
@@ -81,10 +86,19 @@ def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = N
 
 def _keeping_shape(preprocessing: dict[str, Any]) -> dict[str, Any]:
     """A detector's processor scales an image to fit two limits, where a classifier's gives one size."""
-    size = preprocessing.get("processor", {}).get("size") or {}
-    if not size.get("longest_edge"):
-        return preprocessing
-    return preprocessing | {"crop_mode": "fit", "size": (size["shortest_edge"], size["longest_edge"])}
+    processor = preprocessing.get("processor", {})
+    size, padded = processor.get("size") or {}, processor.get("do_pad") and processor.get("pad_size")
+    if padded:  # The padding comes after the attack, as it does after the normalization.
+        unpadded = processor | {"do_pad": False}
+        return preprocessing | {
+            "crop_mode": "letterbox",
+            "size": (padded["height"], padded["width"]),
+            "processor": unpadded,
+        }
+    for limits in (("shortest_edge", "longest_edge"), ("max_height", "max_width")):
+        if all(map(size.get, limits)):
+            return preprocessing | {"crop_mode": "fit", "size": tuple(map(size.get, limits))}
+    return preprocessing
 
 
 def _task_of(architecture: str, config: Any, source: object) -> Task | None:
@@ -95,6 +109,9 @@ def _task_of(architecture: str, config: Any, source: object) -> Task | None:
         raise not_yet(source, "text-prompted")
     if "ObjectDetection" in architecture:
         return DETECTION
+    head = re.search(r"For(?!ImageClassification|PreTraining|MaskedImageModeling)([A-Z]\w+)", architecture)
+    if head or config.problem_type == "regression":
+        raise not_yet(source, re.sub(r"(?<!^)(?=[A-Z])", " ", head[1]).lower() if head else "regression")
     if "ImageClassification" not in architecture and not _classes(config.id2label):
         return EMBEDDING
     if architecture.endswith("Model") and architecture.removesuffix("Model").lower() == config.model_type.replace(
@@ -108,6 +125,8 @@ def _auto_class(transformers: Any, config: Any, source: object) -> Any:
     task = _task_of((config.architectures or ["ImageClassification"])[0], config, source)
     if task is DETECTION:
         return transformers.AutoModelForObjectDetection
+    if task is EMBEDDING and (architecture := config.architectures[0]).endswith("WithProjection"):
+        return getattr(transformers, architecture)
     return transformers.AutoModel if task is EMBEDDING else transformers.AutoModelForImageClassification
 
 

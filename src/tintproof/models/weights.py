@@ -1,5 +1,6 @@
 """Weights into a network, strictly, and out of it again."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,14 +16,18 @@ Weights = dict[str, Tensor]
 SHIELD_PREFIX = "tintproof_shield."
 
 _WRAPPERS = ("module", "_orig_mod")
+_OLD_DENSENET_KEY = re.compile(r"(denselayer\d+\.(?:norm|relu|conv))\.([12])(?=\.)")
 _COUNTERS = ("num_batches_tracked", "n_averaged")  # Predictions do not depend on them.
 
 
 def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
     """Fill every parameter and buffer, or refuse: a partly loaded model would look like a weak one."""
-    wanted = network.state_dict()
+    # Layers such as LoRA's fold their weights on eval(), and checkpoints hold them unfolded.
+    was_training = network.training
+    wanted = network.train().state_dict()
+    weights = {_OLD_DENSENET_KEY.sub(r"\1\2", key): value for key, value in weights.items()}
     weights = _unwrapped(_with_masks_applied(weights, wanted), wanted, source)
-    weights = {key: value for key, value in weights.items() if key in wanted or not key.endswith(_COUNTERS)}
+    weights = {key: value for key, value in weights.items() if key in wanted or not _is_beside_the_network(key)}
     problems = {
         "it lacks": [key for key in wanted if key not in weights and not key.endswith(_COUNTERS)],
         "the model has no": [key for key in weights if key not in wanted],
@@ -35,6 +40,12 @@ def load_weights(network: nn.Module, weights: Weights, source: object) -> None:
         raise InputError(f"{source} does not fit the model: {'; '.join(found)}. {remedy}")
     wanted.update(weights)  # In place, since it carries the modules' versions.
     network.load_state_dict(wanted)
+    network.train(was_training)
+
+
+def _is_beside_the_network(key: str) -> bool:
+    """A LightningModule that is the network itself also stores its loss's and its metrics' buffers."""
+    return key.endswith(_COUNTERS) or bool(re.match(r"\w*(loss|criterion|metric)\w*\.", key))
 
 
 def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:

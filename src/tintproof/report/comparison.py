@@ -12,7 +12,7 @@ from tintproof.report import wording
 from tintproof.report.html import comparison_page, in_a_frame
 from tintproof.report.result import Report
 from tintproof.report.schema import AttackResult, Changes, Figures, Retest
-from tintproof.report.store import hashed_id, load_report, open_rows
+from tintproof.report.store import load_report, open_rows, published_ids
 from tintproof.report.summary import summary_of_change
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.text import plain
@@ -144,10 +144,11 @@ def _joined_runs(before: PathLike, after: PathLike) -> tuple[_Run, _Run]:
             option = f"--{name.replace('_', '-')}"
             raise InputError(f"{before} and {after} differ in {option} ({one} and {other}). Audit both with the same.")
     readers = open_rows(before, reports[0]), open_rows(after, reports[1])
-    hashed = old.data.hashed_ids or new.data.hashed_ids
+    forms = [each.data.ids_by_content if each.data.hashed_ids else None for each in (old, new)]
+    by_content = max((form for form in forms if form is not None), default=None)
     ids = [
-        list(map(hashed_id, rows.image_ids)) if hashed and not each.data.hashed_ids else rows.image_ids
-        for rows, each in zip(readers, (old, new), strict=True)
+        rows.image_ids if by_content in (None, form) else published_ids(rows, bool(by_content))
+        for rows, form in zip(readers, forms, strict=True)
     ]
     _, *places = np.intersect1d(ids[0], ids[1], assume_unique=True, return_indices=True)
     digests = [rows.clean["digest"].take(at) for rows, at in zip(readers, places, strict=True)]

@@ -17,6 +17,7 @@ from tintproof.tasks import NO_ANSWER
 
 _CHECK_THE_SETUP = "Check the weights, the preprocessing and the order of the class names."
 _EXPECTATION_SLACK = 0.005
+_WITHOUT_A_LABEL, _LARGE_SHARE = {"no label", "not in the table"}, 0.1
 _HOPELESS = 0.001
 # A few chance matches among thousands of images change no figure, and are not worth a word.
 NOTABLE_SHARE = 0.01
@@ -57,6 +58,12 @@ def findings_in(
             message=f"The field photos differ in more than color: {'; '.join(figures.field.other_differences)}.",
             remedy=f"Label about {PHOTOS_TO_LABEL} of them, as your data is labeled, and pass those as --field.",
         )
+    passed_over = figures.provenance.data.passed_over
+    for why in sorted(passed_over.keys() & _WITHOUT_A_LABEL):
+        if passed_over[why] > _LARGE_SHARE * (figures.provenance.data.available or clean.images):
+            message = f"{count(passed_over[why], 'image')} were left out ({why}), so the figures are for the others."
+            remedy = "Label them. If having no label is an answer, pass --task multi-label."
+            yield Finding(code="images-left-out", serious=False, message=message, remedy=remedy)
     yield from _about_variety(outcomes, clean)
     yield from _about_the_images(rows, clean, expected, gray_images)
 

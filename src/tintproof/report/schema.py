@@ -227,6 +227,7 @@ class DataInfo(Record):
     split: str | None
     available: int | None = None  # Images in the split, before any limit.
     hashed_ids: bool = False
+    ids_by_content: bool = False  # Otherwise hashed ids are from the names.
     fingerprint: str
     passed_over: dict[str, int]
     # The images that --skip-unreadable left out, and what ails each.

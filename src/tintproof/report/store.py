@@ -1,6 +1,8 @@
 """The run folder: what it holds, reading it back, and a copy that is safe to hand to someone else."""
 
 import hashlib
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 import pyarrow as pa
@@ -93,9 +95,18 @@ def _give_the_figures(rows: Rows, report: Report) -> bool:
     return True
 
 
-def hashed_id(image_id: str) -> str:
-    """File names may name patients or customers. Their hashes still pair two runs."""
-    return hashlib.blake2b(image_id.encode(), digest_size=10).hexdigest()
+def published_ids(rows: Rows, by_content: bool = True) -> list[str]:
+    """File names may name patients or customers, and a hash of one would confirm a guess. Contents pair runs too.
+
+    Earlier releases published such hashes.
+    """
+    if not by_content:
+        return [hashlib.blake2b(name.encode(), digest_size=10).hexdigest() for name in rows.image_ids]
+    seen, ids = Counter[int](), []
+    for digest in rows.clean["digest"].to_pylist():
+        seen[digest] += 1
+        ids.append(f"{digest}/{seen[digest]}")
+    return ids
 
 
 def publish_run(run: Path, folder: Path) -> None:
@@ -103,16 +114,18 @@ def publish_run(run: Path, folder: Path) -> None:
     report = load_report(run)
     reader, rows = open_rows(run, report), read_rows([run / ROWS])
     places = pc.index_in(rows["image_id"], reader.clean["image_id"])
+    ids = dict(zip(reader.image_ids, published_ids(reader), strict=True))
     units = pa.array(reader.units.astype(str)).take(places)
     columns = dict(zip(rows.column_names, rows.columns, strict=True)) | {
-        "image_id": pa.array(list(map(hashed_id, reader.image_ids))).take(places),
+        "image_id": pa.array(list(ids.values())).take(places),
         "group": pc.if_else(pc.equal(rows["attack"], CLEAN), units, None),
         "signature": pa.nulls(len(rows), pa.binary()),
+        "parameters": pa.nulls(len(rows), SCHEMA.field("parameters").type),  # They are drawn from the names.
     }
     folder.mkdir(parents=True)
     write_rows(pa.table(columns, schema=SCHEMA), folder / ROWS)
     provenance = _without_paths(report.provenance).model_copy(update={"rows_sha256": rows_digest(folder / ROWS)})
-    attacks = {key: _without_images(result) for key, result in report.attacks.items()}
+    attacks = {key: _without_images(result, ids) for key, result in report.attacks.items()}
     field = report.field and report.field.model_copy(
         update={"source": public_name(report.field.source), "pictures": None}
     )
@@ -120,10 +133,10 @@ def publish_run(run: Path, folder: Path) -> None:
     write_report(Report.of(report.model_copy(update={**changes, "portraits": []})), folder)
 
 
-def _without_images(result: AttackResult) -> AttackResult:
+def _without_images(result: AttackResult, ids: Mapping[str, str]) -> AttackResult:
     sweep = result.sweep
     if sweep:
-        breaks = [each.model_copy(update={"image_id": hashed_id(each.image_id)}) for each in sweep.smallest_breaks]
+        breaks = [each.model_copy(update={"image_id": ids[each.image_id]}) for each in sweep.smallest_breaks]
         sweep = sweep.model_copy(update={"smallest_breaks": breaks})
     return result.model_copy(update={"examples": [], "sweep": sweep})
 
@@ -131,6 +144,11 @@ def _without_images(result: AttackResult) -> AttackResult:
 def _without_paths(provenance: Provenance) -> Provenance:
     model = provenance.model.model_copy(update={"name": public_name(provenance.model.name)})
     data = provenance.data.model_copy(
-        update={"source": public_name(provenance.data.source), "unreadable": {}, "hashed_ids": True}
+        update={
+            "source": public_name(provenance.data.source),
+            "unreadable": {},
+            "hashed_ids": True,
+            "ids_by_content": True,
+        }
     )
     return provenance.model_copy(update={"model": model, "data": data, "invocation": Invocation()})

@@ -28,6 +28,8 @@ def has_native_bfloat16(device: torch.device) -> bool:
     """Emulated, it is slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    if not hasattr(torch.cpu, "get_capabilities"):  # Older releases of torch have no public way.
+        return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
@@ -35,16 +37,18 @@ def has_native_bfloat16(device: torch.device) -> bool:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Compute in true float32, whatever autocast or TF32 settings the caller has.
 
-    torch has an older and a newer set of flags, and reading the older fails unless both agree. So both are set.
+    Since 2.9, torch has an older and a newer set of flags, and reading the older fails unless both agree.
     """
     backends: Any = torch.backends
-    newer = [
-        backends.cudnn.conv,
-        backends.cudnn.rnn,
-        backends.cuda.matmul,
-        backends.mkldnn.conv,
-        backends.mkldnn.matmul,
-    ]
+    newer = []
+    if hasattr(backends.cudnn, "conv"):
+        newer = [
+            backends.cudnn.conv,
+            backends.cudnn.rnn,
+            backends.cuda.matmul,
+            backends.mkldnn.conv,
+            backends.mkldnn.matmul,
+        ]
     precisions = [flag.fp32_precision for flag in newer]
     cudnn_tf32, matmul_precision = True, "highest"  # What the older flags hold if the caller has set only the newer.
     with suppress(RuntimeError):

@@ -4,17 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
 from tintproof.errors import InputError
 
 Result = TypeVar("Result")
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only CUDA has a class for it."""
-    text = str(error)
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate memory" in text
+def is_out_of_memory(error: Exception) -> bool:
+    """torch raises a RuntimeError for it, whose words depend on the device."""
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(each in str(error) for each in words)
 
 
 @dataclass

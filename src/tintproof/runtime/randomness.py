@@ -68,12 +68,15 @@ class Draws:
 def seeded_torch(seed: int, purpose: str) -> Iterator[None]:
     """Key torch's own generators, which initializers and dropout use, and restore the caller's afterward."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus):
+    has_mps = torch.backends.mps.is_available()
+    with torch.random.fork_rng([0], device_type="mps") if has_mps else torch.random.fork_rng(gpus):
         # Hashed, because the CPU generator ignores seed bits above 32.
         key = int(_hash(f"{seed}/{purpose}"))
         torch.default_generator.manual_seed(key)
         if gpus:
             torch.cuda.manual_seed_all(key)
+        if has_mps:
+            torch.mps.manual_seed(key)
         yield
 
 

@@ -53,12 +53,13 @@ def new_rows(attack: str, ids: Sequence[str], **columns: Any) -> pa.RecordBatch:
     count = len(ids)
     given: dict[str, Any] = {"attack": [attack] * count, "image_id": ids, "trial": [0] * count} | columns
     given["parameters"] = np.empty((count, 0)) if columns.get("parameters") is None else columns["parameters"]
-    for single, several in (("prediction", "answer"), ("label", "truth")):
-        if np.ndim(given.get(single, 0)) > 1:
-            given[several] = given.pop(single)
-    for name in given.keys() & {"parameters", "answer", "truth"}:
-        flat = given[name].astype(np.float32).ravel()
-        given[name] = pa.ListArray.from_arrays(np.arange(count + 1) * (flat.size // count), flat)
+    if np.ndim(given.get("prediction", 0)) > 1:
+        given["answer"] = given.pop("prediction")
+    for name in ("parameters", "answer", "truth"):
+        if given.get(name) is not None:
+            starts = np.cumsum([0, *(each.size for each in given[name])])
+            flat = np.concatenate(given[name], axis=None).astype(np.float32)
+            given[name] = pa.ListArray.from_arrays(starts, flat)
     arrays = [
         pa.nulls(count, column.type) if values is None else pa.array(values, column.type, from_pandas=True)
         for column in SCHEMA
@@ -144,7 +145,14 @@ class Rows:
 
     @cached_property
     def _labels(self) -> Answers | None:
-        return None if self.clean[self._label].null_count else self._answers(self.clean[self._label])
+        """Images differ so much in their number of boxes that each has an array of its own."""
+        column = self.clean[self._label]
+        if column.null_count:
+            return None
+        if len(self.task.answer_shape) < 2:
+            return self._answers(column)
+        each_image = (np.asarray(each.values).reshape(self.task.answer_shape) for each in column)
+        return np.fromiter(each_image, object, len(column))
 
     @cached_property
     def _clean_answers(self) -> Answers:

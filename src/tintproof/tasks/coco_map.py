@@ -15,9 +15,11 @@ def coco_precisions(answers: Answers, labels: Answers, weights: Weights) -> ByCl
     """Over overlaps from 0.5 to 0.95 and objects of any size. The first sample is taken to hold each image once."""
     from pycocotools.cocoeval import COCOeval
 
-    is_object = (labels[..., CLASS] >= 0) & (labels[..., SCORE] > 0)
-    classes = np.unique(labels[is_object][:, CLASS]).astype(np.int64)
-    members = ((labels[..., CLASS, None] == classes) & is_object[..., None]).any(1)
+    images, truths = _in_one_table(labels)
+    is_object = (truths[:, CLASS] >= 0) & (truths[:, SCORE] > 0)
+    classes, columns = np.unique(truths[is_object, CLASS].astype(np.int64), return_inverse=True)
+    members = np.zeros((len(labels), len(classes)), bool)
+    members[images[is_object], columns] = True
     scores = np.full((len(weights), len(classes)), np.nan)
     if not len(classes):
         return ByClass(classes, scores, members)
@@ -35,11 +37,17 @@ def coco_precisions(answers: Answers, labels: Answers, weights: Weights) -> ByCl
     return ByClass(classes, scores, members)
 
 
+def _in_one_table(boxes: Answers) -> tuple[NDArray[np.int64], Answers]:
+    """Each box's image, and its row."""
+    return np.arange(len(boxes)).repeat(list(map(len, boxes))), np.vstack(list(boxes))
+
+
 def _as_coco(boxes: Answers, classes: NDArray[np.int64], are_labels: bool) -> Any:
     from pycocotools.coco import COCO
 
-    images, places = np.nonzero(np.isin(boxes[..., CLASS], classes) & np.isfinite(boxes).all(2))
-    rows = zip(images.tolist(), boxes[images, places].tolist(), strict=True)
+    images, table = _in_one_table(boxes)
+    is_scored = np.isin(table[:, CLASS], classes) & np.isfinite(table).all(1)
+    rows = zip(images[is_scored].tolist(), table[is_scored].tolist(), strict=True)
     annotations = [
         {
             "id": number,

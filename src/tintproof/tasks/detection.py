@@ -76,7 +76,8 @@ class Detection(Task):
         truths = clean if labels is None else labels
         # Against labels there is one threshold, and a crowd excuses a box. Against clean answers, wavering is allowed.
         still_found, excusing = (_GONE, _GONE) if labels is None else (_FOUND, 0)
-        known = np.unique(truths[truths[..., SCORE] >= _FOUND][:, CLASS]).astype(np.int64)
+        every = np.vstack(list(truths))
+        known = np.unique(every[every[:, SCORE] >= _FOUND][:, CLASS]).astype(np.int64)
         counts = np.zeros((3, len(answers), known.max(initial=-1) + 1), np.int32)
         for row, (answer, truth) in enumerate(zip(answers, truths, strict=True)):
             expected = truth[truth[:, SCORE] >= _FOUND]

@@ -1,11 +1,13 @@
 """The training loop. Each step is a function of its number, which is what makes resuming exact."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -124,8 +126,10 @@ class Trainer:
         if self.ranks.count == 1:
             return objective
         # Batch norm works within a rank. A network may have heads that its answer does not use.
+        has_the_newer_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if has_the_newer_name else "broadcast_buffers": False}
         with in_touch(self.ranks):
-            return DistributedDataParallel(objective, broadcast_buffers=False, find_unused_parameters=True)
+            return DistributedDataParallel(objective, find_unused_parameters=True, **options)
 
     def _follow_leader(self, module: nn.Module) -> None:
         """Ranks differ in what they take from their own images, such as batch norm's statistics."""
