@@ -144,9 +144,9 @@ def exported_by_ultralytics(network, path, task="detect"):
 def test_an_ultralytics_export_needs_no_options(scenes, tmp_path):
     report = tintproof.audit(exported_by_ultralytics(Rows(), tmp_path / "m.onnx"), scenes / "yolo", attacks="bgr")
     assert report.clean.score == pytest.approx(pycocotools_map(scenes))
-    with pytest.raises(InputError, match="nms=True"):
+    with pytest.raises(InputError, match="must return boxes"):
         tintproof.audit(exported_by_ultralytics(nn.Flatten(2), tmp_path / "raw.onnx"), scenes / "yolo")
-    with pytest.raises(InputError, match="is a segmentation model"):
+    with pytest.raises(InputError, match="instance segmentation model"):
         tintproof.load_model(exported_by_ultralytics(Rows(), tmp_path / "masks.onnx", "segment"))
 
 

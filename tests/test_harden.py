@@ -124,7 +124,7 @@ def test_losing_a_lucky_gain_is_no_harm_but_losing_more_is(fixed):
 def test_a_later_audit_recognizes_the_training_images_and_does_not_send_it_in_circles(fixed, lamps):
     function, _, folder = fixed
     model = load_model(function, folder)
-    seen, unseen = (audit(model, lamps, attacks="exposure:stops=-9", split=split) for split in ("train", "test"))
+    seen, unseen = (audit(model, lamps, attacks="exposure:stops=-10", split=split) for split in ("train", "test"))
     assert ([finding.code for finding in seen.findings], unseen.findings) == (["seen-in-training"], [])
     assert (unseen.verdict.outcome, unseen.verdict.command) == ("breaks", None)
 
@@ -216,7 +216,8 @@ def test_without_data_only_the_classes_that_the_shipped_shield_knows(model, tmp_
 
 
 @pytest.mark.parametrize("method", ["shield", "finetune", "both"])
-def test_each_method_changes_its_own_part_and_never_the_source(lamps, tmp_path, method, briefly):
+def test_each_method_changes_its_own_part_and_never_the_source(lamps, tmp_path, method, monkeypatch):
+    at_most(80, monkeypatch)
     model = lamp_model()
     before = copy.deepcopy(model)
     result = harden(model, lamps, out=tmp_path / "m", method=method, eval_limit=20)

@@ -217,15 +217,11 @@ def test_a_transformers_backbone_gives_its_pooled_output(tmp_path):
     assert torch.allclose(model(images), network(images).pooler_output, atol=1e-5)
 
 
-def test_segmentation_and_text_prompted_models_are_refused(tmp_path):
+def test_other_kinds_of_model_are_refused(tmp_path):
     import transformers
 
-    with pytest.raises(InputError, match="is a segmentation model"):
-        tintproof.load_model(nn.Conv2d(3, 5, 1), preprocessing=PLAIN)
-    with pytest.raises(InputError, match="is a segmentation model"):
-        tintproof.load_model("torchvision:fcn_resnet50")
-    transformers.CLIPConfig(architectures=["CLIPModel"]).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="is a text-prompted model"):
+    transformers.OwlViTConfig(architectures=["OwlViTForObjectDetection"]).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="cannot audit text-prompted models"):
         tintproof.load_model(tmp_path)
 
 
@@ -245,7 +241,7 @@ def test_an_embedding_is_hardened_through_its_front_end(tmp_path):
     assert result.comparison.score_name == "nearest-neighbor accuracy"
     assert result.comparison.attacks["exposure:stops=-2"].change > 0.3
     assert tintproof.load_model(Middle(), tmp_path / "model").task.name == "embedding"
-    with pytest.raises(InputError, match="Only classifiers are fine-tuned"):
+    with pytest.raises(InputError, match="no weights with gradients"):
         tintproof.harden(model, data, out=tmp_path / "other", method="finetune")
 
 

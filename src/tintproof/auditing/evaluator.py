@@ -25,6 +25,7 @@ from tintproof.runtime.randomness import Draws
 from tintproof.stats.intervals import Indices
 from tintproof.stats.rows import CLEAN, SCHEMA, new_rows
 from tintproof.stats.sequential import Request
+from tintproof.tasks import Answers
 
 # Several batches are evaluated together, so that their close calls fill one, and the work around the model is spread.
 BATCHES_AT_ONCE = 4
@@ -147,7 +148,7 @@ class Evaluator:
                 )
             )
             views.append(attacked)
-        label = titles[int(image.labels[0])] if image.labels is not None else None
+        label = None if (labels := _classes_of(image)) is None else titles[labels[0]]
         as_it_is = clean.view(0, views[0] if is_large else clean, task, titles, **large)
         return Portrait(image_id=image.ids[0], label=label, clean=as_it_is, steps=steps)
 
@@ -156,8 +157,8 @@ class Evaluator:
         rows = new_rows(
             CLEAN,
             batch.ids,
-            label=None if batch.labels is None else batch.labels.numpy(),
-            truth=self._spec.annotations(positions),
+            label=_classes_of(batch),
+            truth=self._truths(batch, clean, positions),
             prediction=clean.predictions,
             confidence=clean.confidences,
             margin=clean.margins,
@@ -168,8 +169,12 @@ class Evaluator:
         self._rows.append(rows)
         self._tally.counts["gray images"] += _count_gray(batch.pixels)
 
+    def _truths(self, batch: Batch, clean: Seen, positions: Indices) -> list[Answers] | None:
+        reduced = None if batch.labels is None else self._engine.model.task.truths(clean.predictions)
+        return reduced or self._spec.annotations(positions)
+
     def _attack(self, request: Request, number: int, batch: Batch, clean: Seen) -> None:
-        key, task = request.key, self._engine.model.task
+        key, task, labels = request.key, self._engine.model.task, _classes_of(batch)
         plan = self._spec.plans[key]
         targets, trials = clean.targets.cpu().numpy(), plan.trials(self._spec.seed, number, batch.ids)
         right = task.keeps(clean.predictions, targets) & ~task.unanswered(clean.predictions)
@@ -183,7 +188,7 @@ class Evaluator:
             columns = {
                 "trial": trials[rows],
                 "strength": [plan.levels[number].label] * len(rows) if plan.levels else None,
-                "label": None if batch.labels is None else batch.labels.numpy()[rows],
+                "label": None if labels is None else labels[rows],
                 "prediction": attacked.predictions,
                 "confidence": attacked.confidences,
                 "margin": attacked.margins,
@@ -224,7 +229,12 @@ def _seen(engine: Engine, pixels: Tensor, outputs: Tensor, targets: Tensor) -> S
     answers, confidences, margins = (
         read(outputs, targets).cpu().numpy() for read in (task.predict, task.confidence, task.margin)
     )
-    return Seen(pixels, answers, confidences, margins, targets)
+    return Seen(pixels, answers, confidences, margins, targets, outputs)
+
+
+def _classes_of(batch: Batch) -> Indices | None:
+    """Other labels than a single class are only in the clean rows."""
+    return batch.labels.numpy() if batch.labels is not None and batch.labels.ndim == 1 else None
 
 
 def _count_gray(pixels: Tensor) -> int:

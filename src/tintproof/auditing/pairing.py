@@ -15,21 +15,15 @@ from tintproof.duplicates import among, duplicate_sets, with_groups
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.models.loading import load_model
+from tintproof.models.zero_shot import ZeroShot
 from tintproof.options import Running, Selection
 from tintproof.report.findings import NOTABLE_SHARE
 from tintproof.report.schema import MOST_PORTRAITS
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.ranks import Ranks
-from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL
+from tintproof.tasks import CLASSIFICATION, EMBEDDING, MULTI_LABEL
 
-_LABELS_IN_WORDS = {"one class": "one class for each image", "sets": "several labels for an image", "boxes": "boxes"}
-# What each task's model is called, and the labels that it takes.
-_TASKS = {
-    CLASSIFICATION.name: ("a classifier", "one class"),
-    EMBEDDING.name: ("an embedding model", "one class"),
-    MULTI_LABEL.name: ("a multi-label model", "sets"),
-    DETECTION.name: ("a detector", "boxes"),
-}
+_LABELS_IN_WORDS = {"one class": "one class for each image", "sets": "several labels for an image"}
 
 
 class Sample(NamedTuple):
@@ -52,6 +46,7 @@ class Sampler(NamedTuple):
 
     def sample(self, model: Classifier, source: Source, most: int | None, held_out: bool) -> tuple[Classifier, Sample]:
         """With `held_out`, images that tintproof trained or chose the model on are left out, if enough remain."""
+        source = source.labeled_with(model.task.label_kind)
         for split in self._splits(source) if held_out and model.training_images is not None else ():
             settled, sample = self._of_split(model, source, split, most, held_out=True)
             if len(sample.images) > MOST_PORTRAITS:
@@ -111,25 +106,33 @@ class Sampler(NamedTuple):
 
 def paired(model: Classifier, images: ImageSet) -> tuple[Classifier, ImageSet]:
     """The model with its task settled, and the images with their labels as that task reads them."""
+    if isinstance(model.network, ZeroShot) and model.classes is None:
+        if len(images.class_names) < 2:
+            raise InputError(f"{model.name} needs the names of the classes. Pass --classes, or data with labels.")
+        arguments, model = model.arguments, load_model(model, classes=images.class_names)
+        model.arguments = arguments
     if model.task.name in (CLASSIFICATION.name, MULTI_LABEL.name):
         images = with_delimited_labels(images, model.class_spellings())
     if model.task_source is None:
         model = _with_the_likely_task(model, images)
-    called, wanted = _TASKS[model.task.name]
+    called, wanted = model.task.called, model.task.label_kind
     could_be_sets = (images.label_kind, wanted) == ("one class", "sets")
     if could_be_sets and model.task_source == "your settings":
         images = images.with_label_sets()
     if images.label_kind not in (None, wanted):
         remedy = "If no other class applies, pass --task multi-label" if could_be_sets else "Give data of its kind"
+        labels = _LABELS_IN_WORDS.get(str(images.label_kind), images.label_kind)
         raise InputError(
             f"{model.name} is {called}, by {model.task_source or 'its outputs'}, but "
-            f"{images.source} has {_LABELS_IN_WORDS[str(images.label_kind)]}. {remedy}, or pass --no-labels."
+            f"{images.source} has {labels}. {remedy}, or pass --no-labels."
         )
     return model, images
 
 
 def class_matches(model: Classifier, outputs: int, images: ImageSet, rules: LabelRules) -> dict[str, int]:
-    """An embedding model has no classes, so the data's own are numbered."""
+    """An embedding model has no classes, so the data's own are numbered. Masks hold the model's numbers."""
+    if images.masks:
+        return {str(number): number for number in range(outputs)}
     if not model.task.needs_gallery:
         return rules.match(images, model.class_spellings(), outputs)
     names = rules.own_classes(images)

@@ -13,13 +13,14 @@ from PIL import Image, ImageDraw
 from pydantic import BaseModel, Field
 from torch import Tensor
 
+from tintproof.color.spaces import from_hsv
 from tintproof.report.schema import Example, Histogram, Portrait, View
 from tintproof.report.scoring import Observations
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.figures import Finding
 from tintproof.stats.intervals import Indices
 from tintproof.tasks import Answers, Task
-from tintproof.tasks.base import Outline, title_of
+from tintproof.tasks.base import Outline, Overlay, title_of
 
 Levels = list[list[int]]  # For each channel, how many values fall in each range of levels.
 
@@ -28,6 +29,7 @@ _BITS_DROPPED = 3
 _BINS = 256 >> _BITS_DROPPED
 _HISTOGRAM_SIDE = 16
 _SIDE, LARGE_SIDE = 160, 360
+_GOLDEN_RATIO, _OPACITY = 0.618, 0.3  # Steps of that ratio keep the hues of any number of classes apart.
 _MOST_NAMED = 6  # More names than these would hide the picture.
 
 
@@ -39,21 +41,22 @@ class Seen(NamedTuple):
     confidences: NDArray[np.float32]
     margins: NDArray[np.float32]
     targets: Tensor
+    outputs: Tensor
 
     def at(self, rows: Indices) -> "Seen":
         if len(rows) == len(self.pixels):
             return self
-        return Seen(
-            self.pixels[rows], self.predictions[rows], self.confidences[rows], self.margins[rows], self.targets[rows]
-        )
+        return Seen._make(column[rows] for column in self)
 
     def view(self, row: int, beside: "Seen", task: Task, titles: Sequence[str], side: int = _SIDE) -> View:
         """Boxes that are not in the answer of `beside` stand out."""
-        answer = self.predictions[row]
+        answer, pixels = self.predictions[row], self.pixels[row].cpu()
+        if overlay := task.overlay(self.outputs[row], self.targets[row]):
+            pixels, side = _with_overlay(pixels, overlay), LARGE_SIDE
         return View(
             prediction=task.in_words(answer, self.targets[row].cpu().numpy(), titles),
             confidence=float(self.confidences[row]),
-            jpeg_base64=thumbnail_jpeg(self.pixels[row], task.outlines(answer, beside.predictions[row]), titles, side),
+            jpeg_base64=thumbnail_jpeg(pixels, task.outlines(answer, beside.predictions[row]), titles, side),
         )
 
 
@@ -147,6 +150,17 @@ def thumbnail_jpeg(
     # No chroma subsampling: color is what the reader came to see.
     picture.save(jpeg := io.BytesIO(), "JPEG", quality=90, subsampling=0)
     return base64.b64encode(jpeg.getvalue()).decode()
+
+
+def _with_overlay(pixels: Tensor, overlay: Overlay) -> Tensor:
+    """Each class in a tint of its own, and yellow stripes over what changed."""
+    hues = torch.from_numpy(overlay.classes)[None] * _GOLDEN_RATIO % 1
+    tinted = pixels.float().lerp(255 * from_hsv(hues, torch.ones_like(hues), torch.ones_like(hues)), _OPACITY)
+    height, width = overlay.changed.shape
+    period = max(4, round(max(height, width) / 20))
+    is_striped = overlay.changed & (np.add.outer(np.arange(height), np.arange(width)) % period < period / 3)
+    tinted[:, torch.from_numpy(is_striped)] = torch.tensor([[255.0], [255.0], [0.0]])
+    return tinted.round().byte()
 
 
 def _draw(picture: Image.Image, outlines: Sequence[Outline], titles: Sequence[str]) -> None:

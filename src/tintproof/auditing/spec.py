@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
@@ -195,7 +196,14 @@ class AuditSpec:
 
     def batches(self, positions: Indices, size: int, workers: int | None) -> Iterator[Batch]:
         part = self.images.take(positions)
-        return stream_batches(part, model_labels(part, self.sample.matches), self._prepare, size, workers)
+        batches = stream_batches(part, model_labels(part, self.sample.matches), self._prepare, size, workers)
+        if not part.masks:
+            return batches
+        masks, placed = part.masks(part.rows), self.model.preprocessing.placed
+        return (
+            replace(batch, labels=torch.stack([placed(next(masks), pixels.shape[1:]) for pixels in batch.pixels]))
+            for batch in batches
+        )
 
     def annotations(self, positions: Indices) -> list[Answers] | None:
         if self.images.annotations is None:

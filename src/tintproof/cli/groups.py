@@ -82,6 +82,7 @@ class ModelOptions(PreprocessingOptions):
     transform_input: o.TransformInput = None
     task: o.Task = None
     thresholds: o.Thresholds = None
+    prompt: o.Prompt = None
     config: o.Config = None
 
     def load(self, model: str) -> "tintproof.Classifier":

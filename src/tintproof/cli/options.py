@@ -51,8 +51,9 @@ WeightsKey = Annotated[
 ]
 TransformInput = Annotated[bool | None, option("Model", "What torchvision's GoogLeNet or Inception was built with.")]
 Task = Annotated[
-    str | None, option("Model", "classification, multi-label, embedding or detection, if in doubt.", metavar="NAME")
+    str | None, option("Model", "classification, multi-label, embedding, detection or segmentation.", metavar="NAME")
 ]
+Prompt = Annotated[str | None, option("Model", "For CLIP and its like, as 'a photo of a {}'.", metavar="TEXT")]
 Thresholds = Annotated[
     str | None, option("Model", "Where a multi-label model's labels count. The default is 0.5.", metavar="P,P,P")
 ]

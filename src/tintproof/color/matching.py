@@ -25,6 +25,7 @@ _FEWEST_OF_A_LIGHT, _DEVIATIONS_BETWEEN_LIGHTS = 8, 4
 _ROUNDS_OF_CLUSTERING = 5
 # The squared distance between two sets' mean layouts, over the variance within them.
 _OTHER_FRAMING, _OTHER_THINGS = 0.2, 0.5
+_LOOKING_ALIKE = 0.8  # As a correlation between two photos' light and dark.
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,11 @@ class Match:
 
     @property
     def shows_other_things(self) -> bool:
-        return self._layout_distance > _OTHER_THINGS
+        """Frames of one drive differ so little that another drive's layout seems far. But they still look alike."""
+        ours, theirs = (F.avg_pool2d(each.thumbnails.mean(1), 2).flatten(1) for each in (self.own, self.field))
+        ours, theirs = (F.normalize(each - each.mean(1, keepdim=True)) for each in (ours, theirs))
+        likeness = (theirs @ ours.T).topk(_NEIGHBORS).values.mean(1).median()
+        return self._layout_distance > _OTHER_THINGS and float(likeness) < _LOOKING_ALIKE
 
     @property
     def is_framed_otherwise(self) -> bool:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,10 +20,12 @@ from tintproof.data.decoding import decode, opened, read_file
 from tintproof.data.label_sets import SEPARATOR, parts_of
 from tintproof.errors import InputError, UnreadableImage, require_at_least, some
 from tintproof.runtime.randomness import Draws
+from tintproof.tasks.base import LabelKind
 from tintproof.tasks.boxes import COLUMNS
 
 Encoded = Path | bytes | Image.Image
 Indices = NDArray[np.int64]
+Mask = NDArray[np.uint16]
 
 NO_LABEL = "no label"
 
@@ -57,6 +59,7 @@ class ImageSet:
     is_16_bit: Callable[[], bool]  # Whether some image of the whole source fills all of its 16 bits.
     # In place of `labels`, rows for each image that end in a class: just that, or a box as `tasks.boxes` holds it.
     annotations: Sequence[NDArray[np.float32]] | None = None
+    masks: Callable[[Indices], Iterator[Mask]] | None = None  # Or these, by rows, in the model's own class numbers.
     arguments: Sequence[str] = ()  # DATA and its options, if a command line could name it.
     bit_depth: int | None = None
     groups: Sequence[str] | None = None  # Such as each image's patient. An empty one is no group.
@@ -96,12 +99,15 @@ class ImageSet:
         split = f", {self.split} split" if self.split else ""
         kind = {"sets": "with labels of", "boxes": "with boxes of"}.get(str(self.label_kind), "in")
         labeled = f"{kind} {len(self.present_classes)} classes" if self.label_kind else "without labels"
+        labeled = "with a mask each" if self.masks else labeled
         skipped = "".join(f"; passed over {count:,} ({why})" for why, count in self.passed_over.items())
         grouped = f" and {len(set(self.groups) - {''}):,} groups" if self.groups else ""
         return f"{self.source} ({self.form}){split}: {len(self):,} images {labeled}{grouped}{skipped}"
 
     @property
-    def label_kind(self) -> Literal["one class", "sets", "boxes"] | None:
+    def label_kind(self) -> LabelKind | None:
+        if self.masks:
+            return "masks"
         if self.annotations:
             return "sets" if self.annotations[0].shape[1] == 1 else "boxes"
         return None if self.labels is None else "one class"
@@ -252,14 +258,17 @@ class ImageSet:
         return self.with_labels([names.get(value) for value in values], classes)
 
     def without_labels(self) -> "ImageSet":
-        return replace(self, labels=None, annotations=None, class_names=(), unlabeled=None)
+        return replace(self, labels=None, annotations=None, masks=None, class_names=(), unlabeled=None)
 
     def digests(self) -> Iterator[bytes]:
-        """The SHA-256 of each image's file, or of its pixels if it has none."""
+        """The SHA-256 of each image's file, or of its pixels if it has none, and of its mask."""
+        masks = self.masks(self.rows) if self.masks else None
         for image in self.encoded():
             if isinstance(image, Image.Image):
                 image = f"{image.size}".encode() + image.tobytes()
-            yield hashlib.sha256(read_file(image) if isinstance(image, Path) else image).digest()
+            digest = hashlib.sha256(read_file(image) if isinstance(image, Path) else image)
+            digest.update(next(masks).tobytes() if masks else b"")
+            yield digest.digest()
 
     @cached_property
     def fingerprint(self) -> str:

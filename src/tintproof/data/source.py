@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tintproof.data.imageset import ImageSet
 from tintproof.data.splits import Role, main_splits, qualifier_of, role_of
 from tintproof.errors import InputError, some
+from tintproof.tasks.base import LabelKind
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Source:
     name: str
     splits: Collection[str]
     list_split: Callable[[str | None], ImageSet]
+    with_masks: "Source | None" = None  # The same data as a segmenter needs it, if this is not.
 
     def images(self, split: str | None, prefer: Iterable[Role] = ()) -> ImageSet:
         """Without `split`, take the only one, or else the one for the first role in `prefer`."""
@@ -41,7 +43,11 @@ class Source:
         return None
 
     def changed(self, change: Callable[[ImageSet], ImageSet]) -> "Source":
-        return replace(self, list_split=lambda split: change(self.list_split(split)))
+        with_masks = self.with_masks and self.with_masks.changed(change)
+        return replace(self, list_split=lambda split: change(self.list_split(split)), with_masks=with_masks)
+
+    def labeled_with(self, kind: LabelKind) -> "Source":
+        return self.with_masks if kind == "masks" and self.with_masks else self
 
     def _called(self, wanted: str) -> str | None:
         """`val` also finds `Validation` or `seg_val`, if that is the only one."""

@@ -24,6 +24,7 @@ from tintproof.data.imageset import ImageSet
 from tintproof.data.in_memory import list_in_memory
 from tintproof.data.layout import Format, Layout
 from tintproof.data.manifests import open_labeled_folder, open_manifest
+from tintproof.data.masks import open_masks
 from tintproof.data.parquet import holds_images, open_parquet
 from tintproof.data.source import Source
 from tintproof.data.splits import FOR_EVALUATION, are_splits, shards_by_split
@@ -141,8 +142,8 @@ def _open_folder(path: Path, layout: Layout) -> Source | None:
 
 
 def _open_tree(tree: Tree, layout: Layout) -> Source | None:
-    if not layout.format and (with_boxes := open_yolo(tree) or open_coco(tree) or open_voc(tree)):
-        return with_boxes
+    if not layout.format and (annotated := _open_annotated(tree)):
+        return annotated
     if inner := _wrapped_in(tree):
         return _open_tree(tree.inside(inner), layout)
     if not layout.format and (known := _open_known(tree)):
@@ -152,6 +153,12 @@ def _open_tree(tree: Tree, layout: Layout) -> Source | None:
     if options := layout.named_columns:
         raise InputError(f"{tree.source} has no table of its images, which {options[0]} is for. Leave it out.")
     return open_folders(tree, layout) if layout.allows("class-folders", "split-folders") else None
+
+
+def _open_annotated(tree: Tree) -> Source | None:
+    """Pascal VOC has both boxes and masks. The model's task then chooses."""
+    with_boxes, with_masks = open_yolo(tree) or open_coco(tree) or open_voc(tree), open_masks(tree)
+    return replace(with_boxes, with_masks=with_masks) if with_boxes else with_masks
 
 
 def _open_known(tree: Tree) -> Source | None:

@@ -58,7 +58,7 @@ def require_no_harm(choice: str, comparison: Comparison, allowed: float) -> None
     if not harms:
         return
     message = f"On the images that were kept for the report, {choice} {', and '.join(harms[:2])}."
-    if "fine-tune" in choice:
+    if "fine-tune" in choice and len(harms) > bool(cost):
         raise NoSafeModel(f"{message} A front end alone changes less.", {"--method": "shield"})
     raise NoSafeModel(message, {"--max-clean-drop": f"{math.ceil(cost * 100)}%"} if cost else {})
 

@@ -18,6 +18,7 @@ from tintproof.data.batches import stream_batches
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import model_labels
 from tintproof.errors import NoSafeModel
+from tintproof.hardening.fitting import SHARE_LEFT_UNCORRECTED
 from tintproof.hardening.options import Hardening, HardenOptions
 from tintproof.hardening.threat import Strength, Threat
 from tintproof.models.classifier import Classifier
@@ -32,9 +33,8 @@ from tintproof.stats.ranges import LEADING_SETTINGS
 from tintproof.tasks import CLASSIFICATION
 from tintproof.training.augment import attacked
 
-SHIFTS_OF_AN_IMAGE = 4
-LEAST_GAIN = 0.005
-
+_SHIFTS_OF_AN_IMAGE = 4
+_LEAST_GAIN = 0.005
 _A_TIE = 0.001
 # A model stays right on images that it has memorized long after it fails on others, but its outputs move. Noise in
 # the logits costs about 0.12 times its relative variance in accuracy. This allows for new scenes, and for chance.
@@ -142,22 +142,29 @@ class Judge:
         """Make the shifted images that all candidates share. A search runs against the original model."""
         model, self._shifted = TargetModel(self._original.plain, self._size, task=self._task), []
         targets = (self._answers if self._labels is None else self._labels).split(list(map(len, self._clean)))
-        for trial in range(SHIFTS_OF_AN_IMAGE):
+        for trial in range(_SHIFTS_OF_AN_IMAGE):
             for batch, own in zip(self._batches, targets, strict=True):
                 draws = Draws.keyed(self._running.seed, "choosing", trial, batch.ids)
                 self._shifted.append(attacked(batch.pixels, threat.attacks, draws, model, own.to(batch.pixels.device)))
-        self._score_before = self._score(_outputs(self._original, self._shifted))
-        self.loss = self._score(self._wanted) - self._score_before
+        self._shifted_outputs = _outputs(self._original, self._shifted)
 
-    def trials(self, candidates: Sequence[Candidate], done: int, total: int) -> list[Trial]:
+    def trials(self, candidates: Sequence[Candidate], done: int, total: int, are_tuned: bool = False) -> list[Trial]:
         trials = []
         for number, candidate in enumerate(candidates, done + 1):
             self._running.progress.start(f"Trying candidate {number} of {total}", 1)
             engine = Engine(candidate.build(), self._size)
-            gain = self._score(_outputs(engine, self._shifted)) - self._score_before
-            trials.append(Trial(candidate.name, self._cost(_outputs(engine, self._clean)), gain))
+            gain = self._score(_outputs(engine, self._shifted)) - self._score(self._shifted_outputs)
+            cost = self._cost(_outputs(engine, self._clean))
+            if are_tuned and FrontEnd.of(engine.model.shield).corrector:
+                gain += SHARE_LEFT_UNCORRECTED * self._gain_without_the_front_end(engine)
+            trials.append(Trial(candidate.name, cost, gain))
             self._running.progress.advance()
         return trials
+
+    def _gain_without_the_front_end(self, engine: Engine) -> float:
+        """A corrector knows these shifts well. Under light that it has not seen, the network is on its own."""
+        engine.model.shield, shifted = self._original.model.shield, self._shifted[: len(self._clean)]
+        return self._score(_outputs(engine, shifted)) - self._score(self._shifted_outputs[: len(self._wanted)])
 
     def _score(self, outputs: Tensor) -> float:
         """How near the outputs stay to the clean ones, in 0..1, which memorized images show long before an answer does.
@@ -178,7 +185,7 @@ class Judge:
         estimate = _COST_OF_MOVING * _movement(*map(self._task.as_vectors, (outputs, self._wanted))) ** 2
         before, after = self._predicted(self._wanted), self._predicted(outputs)
         if self._labels is None:
-            return estimate if self._has_labels else max(estimate, float(1 - self._task.keeps(after, before).mean()))
+            return estimate if self._has_labels else max(estimate, float(self._task.change(after, before).mean()))
         labels = self._labels.numpy()
         loss = difference(before == labels, after == labels, Design(np.arange(len(labels))))
         if loss.high < 0:  # Memorizing can hide a loss, but cannot feign a gain.
@@ -202,10 +209,10 @@ def choose(trials: Sequence[Trial], options: Hardening) -> tuple[Trial, list[str
     """The winner, and a remark on what a wider limit would allow. The original wins if no candidate gains."""
     allowed, best = options.allowed_drop, best_of(trials, options.allowed_drop)
     # A method that was asked for by name need only do no harm.
-    if best and options.method == "auto" and best.gain < LEAST_GAIN:
+    if best and options.method == "auto" and best.gain < _LEAST_GAIN:
         best = None
     floor = best.gain - best.cost if best else 0
-    dearer = [trial for trial in trials if trial.cost > allowed and trial.gain - trial.cost > floor + LEAST_GAIN]
+    dearer = [trial for trial in trials if trial.cost > allowed and trial.gain - trial.cost > floor + _LEAST_GAIN]
     if not (offer := min(dearer, key=lambda trial: trial.cost, default=None)):
         if best:
             return best, []
@@ -223,7 +230,7 @@ def choose(trials: Sequence[Trial], options: Hardening) -> tuple[Trial, list[str
 
 @torch.no_grad()
 def _outputs(engine: Engine, batches: Sequence[Tensor]) -> Tensor:
-    return torch.cat([engine.plain(to_float(pixels)).cpu() for pixels in batches])
+    return torch.cat([engine.model.task.reduced(engine.plain(to_float(pixels))).cpu() for pixels in batches])
 
 
 def _movement(outputs: Tensor, original: Tensor) -> float:

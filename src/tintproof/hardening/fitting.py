@@ -53,7 +53,7 @@ _ERROR_WEIGHTS, _CHROMA_WEIGHT = torch.tensor([[1.0], [4.0], [4.0]]), 2
 # Gray photos exist, and a shield that never saw one would tint them.
 _GRAY_SHARE = 0.02
 _SWAPS = torch.eye(3)[torch.tensor(list(itertools.permutations(range(3)))[1:])]
-_SHARE_LEFT_UNCORRECTED = 0.3
+SHARE_LEFT_UNCORRECTED = 0.3
 # The learning rate is the one at which a first step would move the outputs by their own size, times this.
 _MOVEMENT_OF_A_STEP, _TRIAL_RATE, _HIGHEST_RATE = 1.0, 2e-5, 5e-3
 
@@ -69,7 +69,7 @@ class Budget:
         images, frozen = model.sample_images(), copied(model).requires_grad_(False)
         pixels, operations = images[0, 0].numel(), 0.0
         with suppress(RuntimeError), FlopCounterMode(display=False) as counter, torch.no_grad():
-            frozen.network_logits(frozen.normalized(images))
+            frozen.network_outputs(frozen.normalized(images))
             operations = counter.get_total_flops() / len(images)
         if not operations and not list(model.network.parameters()):
             operations = pixels * _UNKNOWN_OPERATIONS_PER_PIXEL
@@ -253,7 +253,7 @@ class _Fallible(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         luck, part = torch.rand(2, len(images), 1, 1, 1).to(images.device)
-        return images.lerp(self.front(images), torch.where(luck < _SHARE_LEFT_UNCORRECTED, part / 2, 1))
+        return images.lerp(self.front(images), torch.where(luck < SHARE_LEFT_UNCORRECTED, part / 2, 1))
 
 
 def _rate(original: Classifier, images: Tensor) -> float:

@@ -106,7 +106,9 @@ def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: 
     hardening, running = settled.hardening, settled.running
     given = load_model(model, task=hardening.task)
     own, other = (
-        None if each is None else open_data(each, Layout(hardening.labeled), progress=running.progress)
+        None
+        if each is None
+        else open_data(each, Layout(hardening.labeled), progress=running.progress).labeled_with(given.task.label_kind)
         for each in (data, hardening.eval_data)
     )
     if own:
@@ -211,7 +213,7 @@ class _Job:
     def _train(
         self, recipes: Recipes, images: ImageSet, labels: Mapping[str, int], judge: Judge
     ) -> tuple[list[Candidate], list[Trial]]:
-        """The network is tuned behind the best version of the front end, if that leaves enough to win."""
+        """The network is tuned behind the best version of the front end."""
         preprocessing, hardening = self.original.preprocessing.of_one_size(), self.options.hardening
         candidates: list[Candidate] = []
         if recipes.shield or recipes.corrector:
@@ -220,12 +222,7 @@ class _Job:
         total = len(candidates) + (len(choosing.blends(self.original, self.original, None)) if recipes.network else 0)
         trials = self.ranks.from_leader(lambda: judge.trials(candidates, 0, total))
         best = choosing.best_of(trials, hardening.allowed_drop)
-        is_done = (
-            best
-            and hardening.method == "auto"
-            and self.ranks.from_leader(lambda: judge.loss) - best.gain < choosing.LEAST_GAIN
-        )
-        if not recipes.network or is_done:
+        if not recipes.network:
             return candidates, trials
 
         front = candidates[trials.index(best)] if best else None
@@ -233,7 +230,9 @@ class _Job:
             fronted = front.build() if front else self.original
             tuned = fitting.fine_tuned(self.trainer, self.original, fronted, cache, recipes, self.threat)
         blends = choosing.blends(self.original, tuned, front.name if front else None)
-        return candidates + blends, trials + self.ranks.from_leader(lambda: judge.trials(blends, len(trials), total))
+        return candidates + blends, trials + self.ranks.from_leader(
+            lambda: judge.trials(blends, len(trials), total, are_tuned=True)
+        )
 
     def _front_ends(self, recipes: Recipes, thumbnails: PixelCache) -> list[Candidate]:
         """They build on those that the model has."""

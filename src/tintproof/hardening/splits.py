@@ -16,6 +16,7 @@ from tintproof.runtime.files import public_name
 from tintproof.runtime.ranks import Ranks
 
 _HELD_OUT_SHARE = 0.2
+_AUDITED = "also among the audited images"
 _MOST_TO_REPORT_ON, _MOST_TO_CHOOSE_ON = 5000, 1000
 _FEWEST_TO_TRAIN_ON, _FEWEST_TO_CHOOSE_ON = 2, 20
 
@@ -58,7 +59,13 @@ class Splitter:
                 "its own training, which makes the comparison unreliable; prefer --eval-data."
             )
         report = self.screened(report)
-        training = self._enough(self._without(self.screened(training.sample(most, seed)), report))
+        sample = self.screened(training.sample(most, seed))
+        training = self._enough(self._without(sample, report))
+        if 2 * training.passed_over.get(f"of a group that is {_AUDITED}", 0) > len(sample):
+            raise InputError(
+                f"Most of the training images of {training.source} are of a patient, video or other group that is in "
+                "both splits, so neither the fix nor its audit could be trusted. Split the data by group."
+            )
 
         if validation:
             choosing = self._without(self.screened(data.images(validation).sample(_MOST_TO_CHOOSE_ON, seed)), report)
@@ -85,7 +92,7 @@ class Splitter:
             self._known.update(zip((keys[at] for at in missing), found, strict=True))
         return np.stack([self._known[key] for key in keys])
 
-    def _without(self, images: ImageSet, others: ImageSet, why: str = "also among the audited images") -> ImageSet:
+    def _without(self, images: ImageSet, others: ImageSet, why: str = _AUDITED) -> ImageSet:
         if not len(images):
             return images
         is_copy = among(self.signatures(images), self.signatures(others))

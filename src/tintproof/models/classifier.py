@@ -20,12 +20,12 @@ from tintproof.models.callables import CallableNetwork
 from tintproof.models.classes import display_names, spellings, with_wordnet_ids
 from tintproof.models.copying import copied
 from tintproof.models.detections import detections_in
-from tintproof.models.outputs import Outputs, as_logits, embeddings_in, scores_in
+from tintproof.models.outputs import Outputs, as_logits, embeddings_in, maps_in, scores_in
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.runtime.devices import full_precision
 from tintproof.runtime.memory import is_out_of_memory
 from tintproof.runtime.randomness import Draws
-from tintproof.tasks import CLASSIFICATION, DETECTION, MultiLabel, Task
+from tintproof.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, MultiLabel, Task
 from tintproof.tasks.boxes import SCORE
 
 _MOST_UNNAMED_CLASSES = 2000
@@ -34,7 +34,7 @@ _MOST_UNNAMED_CLASSES = 2000
 class Classifier(nn.Module):
     """Maps RGB images `(N, 3, H, W)` in 0..1 to its task's outputs: shield, if any, then normalization, then network.
 
-    Those are logits, or an embedding, or a detector's rows of box, score and class.
+    Those are logits, an embedding, a detector's rows of box, score and class, or a map of logits.
     """
 
     task: Task = CLASSIFICATION
@@ -77,9 +77,9 @@ class Classifier(nn.Module):
             self.register_buffer(buffer, torch.tensor(values, device=device).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network_logits(self.network_input(images))
+        return self.network_outputs(self.network_input(images))
 
-    def network_logits(self, inputs: Tensor) -> Tensor:
+    def network_outputs(self, inputs: Tensor) -> Tensor:
         return as_logits(self.network_scores(inputs).to(inputs.dtype), self.outputs, self.task)
 
     def network_scores(self, inputs: Tensor) -> Tensor:
@@ -87,6 +87,8 @@ class Classifier(nn.Module):
             return self.detections(self.network, inputs)
         if self.task.needs_gallery:
             return embeddings_in(self.network(inputs), inputs.shape[2:].numel(), self.output_name)
+        if self.task is SEGMENTATION:
+            return maps_in(self.network(inputs), inputs.shape[2:], self.output_name)
         return scores_in(self.network(inputs), self.output_name)
 
     def detections(self, network: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
@@ -110,7 +112,7 @@ class Classifier(nn.Module):
         """Logits from the network under autocast. The shield's whitening needs float32, and keeps it."""
         inputs = self.network_input(images)
         with torch.autocast(images.device.type, torch.bfloat16, enabled):
-            return self.network_logits(inputs)
+            return self.network_outputs(inputs)
 
     def network_input(self, images: Tensor) -> Tensor:
         return self.normalized(images if self.shield is None else self.shield(images))
@@ -155,7 +157,11 @@ class Classifier(nn.Module):
                 raise
             shape = (len(images), 3, *self.preprocessing.size)
             raise InputError(f"{self.name} fails on input of shape {shape} ({reason(error)}). Check --size.") from error
-        if not read and self.task is not DETECTION and (scores.ndim != 2 or len(scores) != len(images)):
+        if (
+            not read
+            and self.task.label_kind in ("one class", "sets")
+            and (scores.ndim != 2 or len(scores) != len(images))
+        ):
             raise InputError(f"{self.name} must return logits (images, classes), but gave {tuple(scores.shape)}.")
         return scores
 
@@ -169,6 +175,7 @@ class Classifier(nn.Module):
     def sample_logits(self) -> Tensor:
         with full_precision(self.mean.device):
             logits: Tensor = self(self.sample_images())
+        logits = self.task.reduced(logits).flatten(1) if self.task is SEGMENTATION else logits
         return logits[..., SCORE] if self.task is DETECTION else logits  # Boxes of nearly equal scores change places.
 
     def count_outputs(self) -> int:
@@ -176,7 +183,7 @@ class Classifier(nn.Module):
         if self.task is DETECTION or self.task.needs_gallery:
             self.probe()
             return len(self.classes or ()) or (_MOST_UNNAMED_CLASSES if self.task is DETECTION else 0)
-        count = max(2 if self.task is CLASSIFICATION else 1, self.probe().shape[1])
+        count = max(1 if self.task.has_thresholds else 2, self.probe().shape[1])
         if isinstance(self.task, MultiLabel) and len(self.task.thresholds) not in (1, count):
             raise InputError(f"{self.name} has {count} outputs. Give --thresholds one number, or one for each.")
         if self.classes is not None and len(self.classes) != count:
@@ -192,6 +199,8 @@ class Classifier(nn.Module):
     def class_titles(self, outputs: int, matches: Mapping[str, int]) -> list[str]:
         """A model without names of its own borrows those of the data's classes that were matched to it."""
         borrowed = {output: name for name, output in matches.items()}
+        if self.task is SEGMENTATION:
+            borrowed = {}
         if self.task.needs_gallery:
             return [borrowed[number] for number in sorted(borrowed)]
         return display_names(self.classes or [borrowed.get(output, f"class {output}") for output in range(outputs)])

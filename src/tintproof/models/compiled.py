@@ -86,6 +86,8 @@ def traced(model: Classifier) -> Any | None:
     """OpenVINO's graph for one of the classes above, or None if the model cannot be traced faithfully."""
     if not model.mean.is_cpu or model.masks_its_padding or not any(True for _ in model.network.parameters()):
         return None
+    if model.preprocessing.keeps_shape and model.task is not DETECTION:
+        return None
     part: nn.Module = _Scores(model)
     example, shape = model.sample_images(), [-1, 3, *model.preprocessing.size]
     if model.task is DETECTION:

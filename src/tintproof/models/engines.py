@@ -119,7 +119,8 @@ class Engine:
         if self.model.task is DETECTION:
             candidates = self._for_a_detector(first)
         else:
-            count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE)
+            # Only bfloat16 needs many images, and only a classifier can use it.
+            count = np.clip(passes * _TUNING_SHARE, *_CALIBRATION_RANGE) if self.model.task is CLASSIFICATION else 1
             candidates = self._candidates([first, *islice(batches, int(count - 1) // len(first))], expected, wanted)
         for candidate in candidates:
             if candidate.engine == wanted:

@@ -37,16 +37,17 @@ from tintproof.models.tflite_models import read_tflite
 from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights, without_head
 from tintproof.models.transformers_models import describe_transformers, is_transformers_model
 from tintproof.models.weights import load_weights
+from tintproof.models.zero_shot import ZeroShot
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.hub import hub_id
 from tintproof.runtime.reading import read_toml
-from tintproof.tasks import DETECTION, EMBEDDING, MULTI_LABEL
+from tintproof.tasks import DETECTION, EMBEDDING, MULTI_LABEL, SEGMENTATION
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any]
 PreprocessingChoice = Preprocessing | Mapping[str, Any]
 
 _IMAGENET_CLASSES = 1000
-_SETTINGS = ("classes", "outputs", "output_name", "weights_key", "transform_input", "task", "thresholds")
+_SETTINGS = ("classes", "outputs", "output_name", "weights_key", "transform_input", "task", "thresholds", "prompt")
 _AS_A_FUNCTION = "wrap it in a function, as docs/models.md shows"
 _OTHER_KINDS = {
     (".keras", ".h5", ".hdf5"): (
@@ -78,6 +79,7 @@ class _Told:
     transform_input: bool | None = None
     task: str | None = None
     thresholds: Thresholds | None = None
+    prompt: str | None = None
     conditions: Conditions | None = None
 
     @classmethod
@@ -116,6 +118,7 @@ def load_model(
     transform_input: bool | None = None,
     task: str | None = None,
     thresholds: Thresholds | None = None,
+    prompt: str | None = None,
     config: PathLike | None = None,
 ) -> Classifier:
     """Load a model that takes RGB images in 0..1. The keywords override what the model carries.
@@ -130,15 +133,16 @@ def load_model(
         output_name: Which of several outputs holds the scores: its name, or its place from 0.
         weights_key: Which of a checkpoint's sets of weights to take, such as `"state_dict_ema"`.
         transform_input: What torchvision's GoogLeNet or Inception was built with.
-        task: `"classification"`, `"multi-label"`, `"embedding"` or `"detection"`, where the model does not say.
+        task: `"classification"`, `"multi-label"`, `"embedding"`, `"detection"` or `"segmentation"`, if in doubt.
         thresholds: The probability from which a multi-label model's label counts: one for all, or one for each.
+        prompt: For a model like CLIP, the text that stands for a class, with `{}` for its name.
         config: A TOML file that holds any of these keywords, with those of `preprocessing` beside them.
             It may also state the `conditions` that `audit` and `harden` then take as their default.
 
     Returns:
         The model in evaluation mode. A module passed without `weights` is wrapped as it is, mode and all.
     """
-    values = (classes, outputs, output_name, weights_key, transform_input, task, thresholds)
+    values = (classes, outputs, output_name, weights_key, transform_input, task, thresholds, prompt)
     keywords = dict(zip(_SETTINGS, values, strict=True))
     given = dict(preprocessing or {}) | {key: value for key, value in keywords.items() if value is not None}
     if isinstance(model, Classifier) and not (weights or config or given):
@@ -155,9 +159,15 @@ def load_model(
         found = _from_name(str(model), told)
     found = _with_the_told_task(_with_what_the_weights_carry(found, told), told, name)
 
+    names = found.classes if told.classes is None else read_classes(told.classes)
+    if isinstance(found.network, ZeroShot) and (told.classes or told.prompt):
+        found = replace(found, network=found.network.asked_about(names, told.prompt))
+    elif told.prompt:
+        raise InputError(f"--prompt is for models like CLIP, and {name} is none. Leave it out.")
+
     classifier = replace(
         found,
-        classes=found.classes if told.classes is None else read_classes(told.classes),
+        classes=names,
         outputs=told.outputs or found.outputs,
         output_name=told.output_name or found.output_name,
         origin=_origin(found, told),
@@ -178,7 +188,7 @@ def load_model(
 def _from_name(name: str, told: _Told) -> Found:
     _require_a_known_kind(name)
     if name.endswith(".tflite"):
-        return read_tflite(Path(name))
+        return _with_the_told_weights(read_tflite(Path(name)), told)
     is_architecture = ":" not in name and timm.is_model(name) and not name.endswith(".onnx")
     if is_architecture and told.checkpoint:
         return timm_with_weights(name, told.checkpoint, told.preprocessing.get("size"))
@@ -189,19 +199,17 @@ def _from_name(name: str, told: _Told) -> Found:
         network, code = call_factory(name)
         return replace(_from_module(network, told), code=code)
     if path.is_dir() or name.endswith(".onnx"):
-        if told.weights:
+        found = read_folder(whole) if (whole := folder_around(path)).is_dir() else read_onnx(path)
+        if told.weights and not isinstance(found.network, ZeroShot):
             raise InputError(f"{name} has its own weights. Leave out --weights.")
-        return read_folder(whole) if (whole := folder_around(path)).is_dir() else read_onnx(path)
+        return _with_the_told_weights(found, told)
     if is_architecture:
         return download_timm(name)
     if path.is_file():
         read_checkpoint(path, told.weights_key)  # It may have better advice, as for a file of Ultralytics'.
         raise InputError(f"{name} is a file. Name its architecture as the model, and pass it as --weights.")
     if repository := hub_id(name):
-        found = read_hub_model(repository)
-        if told.checkpoint:
-            load_weights(found.network, told.checkpoint.weights, told.weights)
-        return found
+        return _with_the_told_weights(read_hub_model(repository), told)
     close = difflib.get_close_matches(name, [*timm.list_pretrained(), *CIFAR_ARCHITECTURES], n=3)
     remedy = f"Did you mean {some(close)}?" if close else "Give a name such as resnet18.a1_in1k, or a folder."
     raise InputError(f"'{name}' is neither a model folder nor a timm name. {remedy}")
@@ -234,7 +242,13 @@ def _from_module(module: nn.Module, told: _Told) -> Found:
         )
     else:
         found = Found(module)
+    return _with_the_told_weights(found, told)
+
+
+def _with_the_told_weights(found: Found, told: _Told) -> Found:
     if told.checkpoint:
+        if isinstance(found.network, ZeroShot):  # A hardened one comes with its own classes.
+            found.network.texts = told.checkpoint.weights.get("texts", found.network.texts).clone()
         load_weights(found.network, told.checkpoint.weights, told.weights)
     return found
 
@@ -302,13 +316,14 @@ def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:
     if shown := task_shown_by(working, working.probe(working.raw_result)):
         if classifier.task_source is None:
             classifier.task, classifier.task_source = task_named(shown), "its outputs"
-        elif shown == DETECTION.name:
+        elif shown in (DETECTION.name, SEGMENTATION.name) and classifier.task is not EMBEDDING:
             require_possible(classifier.name, shown, classifier.task.name)
     if classifier.task is DETECTION or classifier.task.needs_gallery:
         return
+    working.task = classifier.task
     scores = working.probe()
     classifier.outputs = known or kind_of(scores, classifier.task)
-    classifier.task_hint = task_hinted_by(classifier, scores)
+    classifier.task_hint = task_hinted_by(classifier, scores) if scores.ndim == 2 else None
     # TensorFlow's ImageNet models put a background class before the thousand.
     if classifier.classes and len(classifier.classes) == _IMAGENET_CLASSES == scores.shape[1] - 1:
         classifier.classes = ("background", *classifier.classes)

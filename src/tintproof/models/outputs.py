@@ -1,14 +1,15 @@
 """From whatever a network returns to one logit for each class, or to an embedding."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tintproof.errors import InputError, some
-from tintproof.tasks import CLASSIFICATION, MultiLabel, Task
+from tintproof.tasks import CLASSIFICATION, SEGMENTATION, MultiLabel, Task
 
 Outputs = Literal["logits", "probabilities"]
 
@@ -48,6 +49,17 @@ def embeddings_in(result: Any, pixels: int, name: str | None = None) -> Tensor:
     return scores_in(hidden.mean(1) if not rest and math.isqrt(patch) ** 2 == patch else hidden[:, 0])
 
 
+def maps_in(result: Any, size: Sequence[int], name: str | None = None) -> Tensor:
+    """A segmenter's scores `(N, K, H, W)` at the input's size, whatever their stride."""
+    maps = scores_in(result, name)
+    maps = maps[:, None] if maps.ndim == 3 else maps
+    if maps.ndim != 4 or not maps.is_floating_point():
+        raise InputError(
+            f"A segmenter must return scores (images, classes, H, W), not {maps.dtype} {tuple(maps.shape)}."
+        )
+    return maps if maps.shape[2:] == tuple(size) else F.interpolate(maps, tuple(size), mode="bilinear")
+
+
 def _score_key(keys: list[Any], name: str | None) -> Any:
     if name is None:
         found = ["logits"] if "logits" in keys else [key for key in keys if key in _SCORE_KEYS] or keys
@@ -59,8 +71,8 @@ def _score_key(keys: list[Any], name: str | None) -> Any:
 
 
 def as_logits(scores: Tensor, outputs: Outputs, task: Task) -> Tensor:
-    """In classification, a single score is the second class's, against the first."""
-    if task is not CLASSIFICATION:
+    """Where classes exclude each other, a single score is the second class's, against the first."""
+    if task not in (CLASSIFICATION, SEGMENTATION):
         return (
             scores.logit(_CLOSEST_TO_CERTAIN) if outputs == "probabilities" and isinstance(task, MultiLabel) else scores
         )

@@ -1,10 +1,11 @@
 """How a picture becomes a model's input."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from timm.data import create_transform
@@ -148,6 +149,23 @@ class Preprocessing(BaseModel):
             return torch.from_numpy(np.array(picture)).permute(2, 0, 1) if fits else transform(picture)
 
         return prepare
+
+    def placed(self, mask: NDArray[np.uint16], shape: Sequence[int]) -> Tensor:
+        """A mask under its image's resize and crop, which gave it this `shape`. Where it has no pixels, it is -1."""
+        settings = {**(geometry_of(self.processor) if self.processor else {}), "processor": None}
+        nearest = self.model_copy(update=settings | {"interpolation": "nearest"})
+        # As the bytes of a picture, so that it goes through the very code that its image does.
+        picture = Image.fromarray(np.dstack([mask % 256, mask // 256, np.full_like(mask, 255)]).astype(np.uint8))
+        if nearest.keeps_shape or (nearest.crop_mode, nearest.crop_fraction) == ("squash", 1):
+            planes = torch.from_numpy(np.array(picture.resize((shape[1], shape[0]), Image.Resampling.NEAREST))).permute(
+                2, 0, 1
+            )
+        else:
+            planes = nearest.geometry()(picture)
+        low, high, is_known = planes.int()
+        # transformers' models of ADE20K and the like count from the mask's 1, and ignore its 0.
+        first = int(bool(self.processor and self.processor.get("do_reduce_labels")))
+        return (low + 256 * high - first).where(is_known == 255, -1)
 
     def _scaled(self, picture: Image.Image) -> Tensor:
         sides = picture.size[::-1]

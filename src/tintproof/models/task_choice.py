@@ -9,7 +9,7 @@ from tintproof.errors import InputError, typed
 from tintproof.models.classifier import Classifier
 from tintproof.models.detections import looks_like_detections
 from tintproof.models.outputs import EMBEDDING_KEYS, kind_of, scores_in
-from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, TASKS, MultiLabel, Task
+from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, SEGMENTATION, TASKS, MultiLabel, Task
 
 Thresholds = float | str | Sequence[float]
 
@@ -19,8 +19,8 @@ _FEATURE_STEP, _FEWEST_FEATURES = 64, 128
 
 def not_yet(name: object, kind: str) -> InputError:
     return InputError(
-        f"{name} is a {kind} model, which tintproof cannot audit yet. "
-        "Give a classifier, a multi-label model, an embedding model or a detector."
+        f"tintproof cannot audit {kind} models yet, and {name} is one. "
+        "Give a classifier, a multi-label model, an embedding model, a detector or a semantic segmenter."
     )
 
 
@@ -50,8 +50,8 @@ def stored_task(model: Classifier) -> dict[str, Any]:
 
 
 def require_possible(name: str, own: str | None, wanted: str) -> None:
-    """A row of scores can be read in several ways. Boxes cannot, and an embedding has no classes."""
-    if own not in (None, wanted) and (DETECTION.name in (own, wanted) or own == EMBEDDING.name):
+    """A row of scores can be read in several ways. Boxes and masks cannot, and an embedding has no classes."""
+    if own not in (None, wanted) and ({own, wanted} & {DETECTION.name, SEGMENTATION.name} or own == EMBEDDING.name):
         raise InputError(f"{name} is a model for {own}, and --task says {wanted}. Leave that option out.")
 
 
@@ -62,8 +62,9 @@ def task_shown_by(model: Classifier, result: Any) -> str | None:
     if isinstance(result, Mapping) and "logits" not in result and result.keys() & set(EMBEDDING_KEYS):
         return EMBEDDING.name
     scores = scores_in(result, model.output_name)
-    if scores.ndim == 4 and min(scores.shape[2:]) * 8 >= min(model.preprocessing.of_one_size().size):
-        raise not_yet(model.name, "segmentation")
+    # A backbone's last map is as coarse as a segmenter's may be, so only a finer one says which it is.
+    if scores.ndim == 4 and min(scores.shape[2:]) * 16 >= min(model.preprocessing.of_one_size().size):
+        return SEGMENTATION.name
     lengths = scores.float().norm(dim=1)
     is_normalized = scores.ndim == 2 and model.classes is None and bool((scores < 0).any())
     return EMBEDDING.name if is_normalized and torch.allclose(lengths, torch.ones_like(lengths), atol=1e-3) else None

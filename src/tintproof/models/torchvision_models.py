@@ -1,4 +1,4 @@
-"""torchvision's classifiers and detectors, named as `torchvision:resnet50` or `torchvision:resnet50.IMAGENET1K_V1`."""
+"""torchvision's models, named as `torchvision:resnet50` or `torchvision:resnet50.IMAGENET1K_V1`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,9 +16,9 @@ from tintproof.models.checkpoints import Checkpoint
 from tintproof.models.classes import imagenet_classes
 from tintproof.models.classifier import Classifier
 from tintproof.models.found import Found
-from tintproof.models.task_choice import not_yet
+from tintproof.models.preprocessing import MAX_SIDE
 from tintproof.models.weights import load_weights
-from tintproof.tasks import DETECTION
+from tintproof.tasks import DETECTION, SEGMENTATION
 
 PREFIX = "torchvision:"
 
@@ -31,11 +31,9 @@ _AUXILIARY_HEADS = {"aux1", "aux2", "AuxLogits"}  # They help in training, and p
 
 def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
     name, _, tag = spec.removeprefix(PREFIX).partition(".")
-    if name in models.list_models(models.segmentation):
-        raise not_yet(spec, "segmentation")
-    detectors = models.list_models(models.detection)
-    if name not in (names := [*models.list_models(models), *detectors]):
-        raise InputError(f"torchvision has no classifier or detector '{name}'. It has {some(names, 8)}.")
+    detectors, segmenters = models.list_models(models.detection), models.list_models(models.segmentation)
+    if name not in (names := [*models.list_models(models), *detectors, *segmenters]):
+        raise InputError(f"torchvision has no model '{name}'. It has {some(names, 8)}.")
     tags = models.get_model_weights(name).__members__
     if (tag := tag.upper()) and tag not in tags:
         raise InputError(f"torchvision has no weights {name}.{tag}. It has {some(tags)}.")
@@ -44,6 +42,8 @@ def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
 
     if checkpoint is not None and name in detectors:
         return _detector_with_weights(name, checkpoint, published.meta["categories"])
+    if checkpoint is not None and name in segmenters:
+        return _segmenter_with_weights(name, checkpoint, published, is_tagged=bool(tag))
     if checkpoint is not None:
         network = _with_weights(name, checkpoint)
         if name in _INCEPTIONS:
@@ -58,6 +58,8 @@ def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
         ) from error
     if name in detectors:
         return describe_detector(network, published.meta["categories"])
+    if name in segmenters:
+        return _describe_segmenter(network, published, published.meta["categories"])
     network.torchvision_name = name
     return Found(network, _preprocessing(published), imagenet_classes(), "logits", origin=origin)
 
@@ -92,6 +94,28 @@ def _detector_with_weights(name: str, checkpoint: Checkpoint, published: Sequenc
         network = built(count)
     load_weights(network, checkpoint.weights, checkpoint.path)
     return describe_detector(network, published if count == len(published) else None)
+
+
+def _describe_segmenter(network: nn.Module, published: Any, classes: Sequence[str] | None) -> Found:
+    """Its preset scales the short side, and crops nothing."""
+    preset = published.transforms()
+    side = preset.resize_size[0]
+    preprocessing = {"size": (side, MAX_SIDE), "crop_mode": "fit", "mean": preset.mean, "std": preset.std}
+    return Found(network, preprocessing, classes, "logits", origin=f"torchvision's {published.name}", task=SEGMENTATION)
+
+
+def _segmenter_with_weights(name: str, checkpoint: Checkpoint, published: Any, is_tagged: bool) -> Found:
+    weights = {key: value for key, value in checkpoint.weights.items() if "aux_classifier" not in key.split(".")}
+    blank = models.get_model(name, weights=None, weights_backbone=None)
+    head = [key for key, value in blank.state_dict().items() if value.ndim > 1][-1]
+    count = next((len(value) for key, value in weights.items() if f".{key}".endswith(f".{head}")), None)
+    network = models.get_model(name, weights=None, weights_backbone=None, num_classes=count)
+    load_weights(network, weights, checkpoint.path)
+    return (
+        _describe_segmenter(network, published, None)
+        if is_tagged
+        else Found(network, outputs="logits", task=SEGMENTATION)
+    )
 
 
 def _with_the_full_tail(ssdlite: Any, class_count: int) -> nn.Module:

@@ -19,11 +19,13 @@ from tintproof.models.manifest import CONFIG, PROCESSOR_CONFIG
 from tintproof.models.processors import build_processor, carried_by_processor
 from tintproof.models.task_choice import not_yet
 from tintproof.models.weights import SHIELD_PREFIX
+from tintproof.models.zero_shot import ZeroShot
 from tintproof.runtime.reading import read_json
-from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, Task
+from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, SEGMENTATION, Task
 
 # Left to themselves, transformers fetches compiled kernels from the hub, and a config may name more.
 _NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+_ZERO_SHOT = ("CLIPModel", "SiglipModel", "ChineseCLIPModel", "AltCLIPModel", "MetaClip2Model")
 _STATED_TASKS: dict[str | None, Task] = {
     "multi_label_classification": MULTI_LABEL,
     "single_label_classification": CLASSIFICATION,
@@ -59,6 +61,9 @@ def read_transformers(source: str | Path) -> Found:
         if Path(source).is_dir() and not (Path(source) / PROCESSOR_CONFIG).exists():
             return describe_transformers(network)
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        if type(network).__name__ in _ZERO_SHOT:
+            asked = ZeroShot(network, transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
+            return Found(asked, carried_by_processor(processor), None, "logits", origin="its image processor")
     return describe_transformers(network, carried_by_processor(processor))
 
 
@@ -75,7 +80,11 @@ def build_transformers(config: dict[str, Any]) -> nn.Module:
 
 
 def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = None) -> Found:
-    task = _task_of(type(network).__name__, network.config, type(network).__name__)
+    if (architecture := type(network).__name__) in _ZERO_SHOT:
+        raise InputError(
+            f"{architecture} needs its tokenizer and image processor. Give a hub id, or a folder with all three."
+        )
+    task = _task_of(architecture, network.config, architecture)
     if task is EMBEDDING and getattr(network.config, "mask_ratio", 0):  # ViT-MAE would hide patches at random.
         network = copied(network.base_model)
         network.config.mask_ratio = 0.0
@@ -103,8 +112,12 @@ def _keeping_shape(preprocessing: dict[str, Any]) -> dict[str, Any]:
 
 def _task_of(architecture: str, config: Any, source: object) -> Task | None:
     """None for a head that does not say whether it has one label or several."""
-    if "Segmentation" in architecture or architecture.startswith("Sam"):
-        raise not_yet(source, "segmentation")
+    if "SemanticSegmentation" in architecture:
+        return SEGMENTATION
+    if architecture.startswith("Sam"):
+        raise not_yet(source, "prompted segmentation")
+    if architecture in _ZERO_SHOT:
+        return CLASSIFICATION
     if "ImageClassification" not in architecture and hasattr(config, "text_config"):
         raise not_yet(source, "text-prompted")
     if "ObjectDetection" in architecture:
@@ -122,10 +135,15 @@ def _task_of(architecture: str, config: Any, source: object) -> Task | None:
 
 
 def _auto_class(transformers: Any, config: Any, source: object) -> Any:
-    task = _task_of((config.architectures or ["ImageClassification"])[0], config, source)
+    architecture = (config.architectures or ["ImageClassification"])[0]
+    task = _task_of(architecture, config, source)
+    if architecture in _ZERO_SHOT:
+        return transformers.AutoModel
+    if task is SEGMENTATION:
+        return transformers.AutoModelForSemanticSegmentation
     if task is DETECTION:
         return transformers.AutoModelForObjectDetection
-    if task is EMBEDDING and (architecture := config.architectures[0]).endswith("WithProjection"):
+    if task is EMBEDDING and architecture.endswith("WithProjection"):
         return getattr(transformers, architecture)
     return transformers.AutoModel if task is EMBEDDING else transformers.AutoModelForImageClassification
 
@@ -139,7 +157,8 @@ def describe_export(network: nn.Module, folder: Path) -> Found:
     if any("ObjectDetection" in name for name in config.get("architectures") or ()):
         classes = _classes(labels, DETECTION)
         return Found(network, _keeping_shape(preprocessing), classes, "logits", origin=PROCESSOR_CONFIG, task=DETECTION)
-    task = _STATED_TASKS.get(config.get("problem_type"))
+    is_a_segmenter = any("SemanticSegmentation" in name for name in config.get("architectures") or ())
+    task = SEGMENTATION if is_a_segmenter else _STATED_TASKS.get(config.get("problem_type"))
     return Found(network, preprocessing, _classes(labels), origin=PROCESSOR_CONFIG, task=task)
 
 

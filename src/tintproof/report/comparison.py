@@ -21,7 +21,7 @@ from tintproof.stats.figures import DECISIVE, conditions_in
 from tintproof.stats.intervals import Indices, rate
 from tintproof.stats.outcomes import Outcomes
 from tintproof.stats.rows import Rows
-from tintproof.tasks import DETECTION, TASKS
+from tintproof.tasks import TASKS
 
 _MOST_RETESTS = 6
 
@@ -94,7 +94,8 @@ def compare(before: PathLike, after: PathLike) -> Comparison:
     titles, labeled = first.report.provenance.model.classes, first.report.labeled
     changed = None
     # Without labels, an embedding's answers are images, which two runs number differently.
-    if titles and titles == second.report.provenance.model.classes:
+    # Nor do rows hold masks.
+    if titles and titles == second.report.provenance.model.classes and clean[0].task.label_kind != "masks":
         changed = rate(~clean[0].task.keeps(clean[1].clean, clean[0].clean), clean[0].design)
     per_class = changes_by_class(*clean, _same_classes(first.report, second.report)) if labeled else {}
     leading = [key for key in attacks if key in first.report.decisive or first.report.attacks[key].named]
@@ -198,7 +199,7 @@ def _likeness(one: AttackResult, other: AttackResult) -> float:
 
 def _retests(first: Figures, second: Figures, rows: Rows, pairs: Mapping[str, str]) -> list[Retest]:
     """From the first run's own random samples, whatever became of them. `rows` are the second run's."""
-    if first.task == DETECTION.name:  # Its thumbnails have the first model's boxes on them.
+    if TASKS[first.task].label_kind in ("boxes", "masks"):  # The thumbnails have the first model's answers on them.
         return []
     # A search tries other colors on each model.
     keys = [key for key in pairs if not first.attacks[key].search]

@@ -33,11 +33,12 @@ def expected_in_the_field(simulated: AttackResult, info: FieldInfo, clean: Clean
         score, drop = info.measured, _difference(at_home, info.measured)
     else:
         cost = max(0.0, simulated.drop + _FEW_CHANGES * clean.score) / (simulated.flip_rate + _FEW_CHANGES)
-        cost = min(cost, clean.score)
-        value, (low, high) = cost * flips.value, flips.ci95
+        value, (low, high) = min(clean.score, cost * flips.value), flips.ci95
         # The cost of a change is itself measured, on as many changes as the simulation made.
         doubt = flips.value / (simulated.flip_rate + _FEW_CHANGES) * (simulated.drop_ci95[1] - simulated.drop)
-        drop = _around(value, math.hypot(value - cost * low, doubt), math.hypot(cost * high - value, doubt), least=-1)
+        drop = _around(
+            value, math.hypot(value - cost * low, doubt), math.hypot(max(0, cost * high - value), doubt), least=-1
+        )
         score = _difference(at_home, drop, least=0)
     figures |= {"score": score.value, "ci95": score.ci95, "drop": drop.value, "drop_ci95": drop.ci95}
     figures["accuracy"] = None if simulated.accuracy is None else score.value

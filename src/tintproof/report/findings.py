@@ -87,6 +87,10 @@ def _about_accuracy(outcomes: Outcomes, clean: CleanResult, expected: float | No
 
 def _chance(outcomes: Outcomes) -> float:
     """The score of the model's own answers if they were dealt out at random, as in Cohen's kappa."""
+    if outcomes.task.label_kind == "masks":
+        areas = outcomes.mistakes[0].expected.sum(0)
+        shares = areas[areas > 0] / areas.sum()
+        return float(np.mean(shares / (2 - shares)))
     if not outcomes.has_one_class_each:
         return replace(outcomes, attacked=np.random.default_rng(0).permutation(outcomes.clean)).score.value
     classes, sizes = np.unique(outcomes.classes, return_counts=True)

@@ -298,7 +298,7 @@ def _reaches(measured: Mapping[str, float], condition: Condition) -> bool:
 def _asides(report: Figures) -> Iterator[str]:
     pipeline, searches = report.within("pipeline"), report.within("search")
     if TASKS[report.task].answer_shape:
-        # A search stops at an image's first changed answer, which says little of how far mAP could fall.
+        # A search stops at an image's first changed answer, which says little of how far the score could fall.
         searches = {key: each.model_copy(update={"drop": None}) for key, each in searches.items()}
     if bug := _surest({key: result for key, result in pipeline.items() if result.name == "bgr"} or pipeline):
         yield f"If your code {wording.bug(bug)}, {_cost(bug.scores, bug.harm)}."

@@ -79,8 +79,9 @@ def rate(hits: Hits, design: Design) -> Estimate:
 
 def difference(first: Hits, second: Hits, design: Design) -> Estimate:
     """The paired `first - second`."""
-    only_first, only_second = first & ~second, second & ~first
-    correlation = _correlation(only_first.astype(float), only_second.astype(float), design)
+    gap = first.astype(float) - second
+    only_first, only_second = gap.clip(min=0), (-gap).clip(min=0)
+    correlation = _correlation(only_first, only_second, design)
     return Estimate(*map(float, _mover(rate(only_first, design), rate(only_second, design), correlation)))
 
 

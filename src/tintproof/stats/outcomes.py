@@ -78,7 +78,8 @@ class Outcomes:
 
     @property
     def flipped(self) -> Hits:
-        return ~self.task.keeps(self.attacked, self.clean)
+        """For a mask, a share of its pixels."""
+        return self.task.change(self.attacked, self.clean)
 
     @property
     def has_one_class_each(self) -> bool:
@@ -140,7 +141,7 @@ class Outcomes:
             for column, label in enumerate(attacked.classes.tolist()):
                 members = self.take(np.flatnonzero(attacked.members[:, column]))
                 own, when_clean = (
-                    Resampled(each.scores[:, column], members.design.images.count, _optimism(each)[column])
+                    Resampled(each.scores[:, column], members.design.images.count, self._optimism(each)[column])
                     for each in (attacked, clean)
                 )
                 yield label, replace(members, of_one_class=(own, when_clean))
@@ -158,7 +159,7 @@ class Outcomes:
         by_class = self._class_scores(answers)
         with np.errstate(invalid="ignore"):
             means = np.nansum(by_class.scores, 1) / np.isfinite(by_class.scores).sum(1)
-        optimism = _optimism(by_class)
+        optimism = self._optimism(by_class)
         return Resampled(means, self.design.images.count, float(optimism.sum()) / max(1, len(optimism)))
 
     def _class_scores(self, answers: Answers) -> ByClass:
@@ -169,7 +170,7 @@ class Outcomes:
             self.known[key] = self.task.by_class(answers, self.labels, resampling_weights(self.design))
         return self.known[key]
 
-
-def _optimism(by_class: ByClass) -> Values:
-    """Average precision is too high on few examples. This is what each class would lose if one more were missed."""
-    return np.asarray(np.nan_to_num(by_class.scores[0]) / (by_class.members.sum(0) + 1))
+    def _optimism(self, by_class: ByClass) -> Values:
+        """Average precision is too high on few examples. This is what each class would lose if one more were missed."""
+        lost = np.nan_to_num(by_class.scores[0]) / (by_class.members.sum(0) + 1)
+        return np.asarray(lost * self.task.has_thresholds)

@@ -178,7 +178,7 @@ def scores(outcomes: Outcomes) -> dict[str, Any]:
 
 
 def _f1_drop(outcomes: Outcomes) -> Figure | None:
-    if outcomes.labels is None or not outcomes.task.answer_shape or outcomes.of_one_class:
+    if outcomes.labels is None or not outcomes.task.has_thresholds or outcomes.of_one_class:
         return None
     design = outcomes.design
     weights = resampling_weights(design)
@@ -222,7 +222,9 @@ def further_figures(outcomes: Outcomes) -> dict[str, Figure]:
         outcomes.attacked, outcomes.clean, outcomes.confidences, outcomes.labels, resampling_weights(design)
     )
     estimates = {
-        name: from_samples(each, design.images.count, design.tail, counts_failures=name != MOVED)
+        name: from_samples(
+            each, design.images.count, design.tail, counts_failures=name not in (MOVED, "pixels ignored")
+        )
         for name, each in samples.items()
     }
     return {name: Figure.of(each) for name, each in estimates.items()}

@@ -8,9 +8,11 @@ from tintproof.tasks.classification import Classification
 from tintproof.tasks.detection import Detection
 from tintproof.tasks.embedding import Embedding
 from tintproof.tasks.multi_label import MultiLabel
+from tintproof.tasks.segmentation import Segmentation
 
 CLASSIFICATION, MULTI_LABEL, EMBEDDING, DETECTION = Classification(), MultiLabel(), Embedding(), Detection()
-TASKS: dict[str, Task] = {task.name: task for task in (CLASSIFICATION, MULTI_LABEL, EMBEDDING, DETECTION)}
+SEGMENTATION = Segmentation()
+TASKS: dict[str, Task] = {task.name: task for task in (CLASSIFICATION, MULTI_LABEL, EMBEDDING, DETECTION, SEGMENTATION)}
 
 __all__ = [
     "CLASSIFICATION",
@@ -18,6 +20,7 @@ __all__ = [
     "EMBEDDING",
     "MULTI_LABEL",
     "NO_ANSWER",
+    "SEGMENTATION",
     "TASKS",
     "Answers",
     "MultiLabel",

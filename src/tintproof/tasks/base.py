@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ NO_ANSWER = -1  # The class where a model's outputs were NaN.
 TURNED_SHARE, FEWEST_TURNED = 0.4, 4
 
 Answers = NDArray[Any]  # One for each image along the first axis: a class, or an array of the task's own shape.
+LabelKind = Literal["one class", "sets", "boxes", "masks"]
 Numbers = NDArray[np.int64]
 Weights = NDArray[np.float64]  # `(samples, images)`: how often each bootstrap sample holds each image.
 
@@ -47,7 +48,8 @@ class Mistakes(NamedTuple):
 
     def turned_class(self) -> tuple[int, int] | None:
         """A class, and the one that takes its place in much of its images."""
-        turns = (self.missed > 0).T.astype(np.int64) @ (self.extra > 0)
+        is_lost, is_gained = 2 * self.missed > self.expected, 2 * self.extra > self.missed.max(1, initial=0)[:, None]
+        turns = is_lost.T.astype(np.int64) @ is_gained
         np.fill_diagonal(turns, 0)
         turns *= turns >= np.maximum(FEWEST_TURNED, TURNED_SHARE * (self.expected > 0).sum(0))[:, None]
         return divmod(int(turns.argmax()), len(turns)) if turns.any() else None
@@ -64,6 +66,13 @@ class Outline(NamedTuple):
     is_changed: bool
 
 
+class Overlay(NamedTuple):
+    """A mask to draw, `(H, W)`, and which of its pixels differ from the clean one's."""
+
+    classes: NDArray[np.int64]
+    changed: NDArray[np.bool_]
+
+
 class Task(ABC):
     """Each method gives one value for each image, unless it says otherwise.
 
@@ -71,7 +80,11 @@ class Task(ABC):
     """
 
     name: ClassVar[str]
+    called: ClassVar[str]  # Its model, as in "a detector".
     score_name: ClassVar[str]
+    label_kind: ClassVar[LabelKind] = "one class"
+    # Whether a program would apply thresholds to the answers, which the score does not.
+    has_thresholds: ClassVar[bool] = False
     # What a flip is, to follow "An answer has changed if".
     meaning_of_a_flip: ClassVar[str]
     # Empty where an answer is one class, and the score the share of right ones. Otherwise `by_class` scores them.
@@ -119,6 +132,22 @@ class Task(ABC):
 
     def outlines(self, answer: Any, other: Any) -> list[Outline] | None:
         """Those of one image's answer, set against another answer for it. None if the task has no such thing."""
+        return None
+
+    def overlay(self, outputs: Tensor, clean: Tensor) -> Overlay | None:
+        """That of one image's outputs, given its target. None if the task has no such thing."""
+        return None
+
+    def change(self, answers: Answers, clean: Answers) -> NDArray[Any]:
+        """How much of each answer has changed, in 0..1. The flip rate is its mean."""
+        return ~self.keeps(answers, clean)
+
+    def reduced(self, outputs: Tensor) -> Tensor:
+        """Of one size for all images, and small enough to keep many."""
+        return outputs
+
+    def truths(self, clean: Answers) -> list[Answers] | None:
+        """What rows store in place of labels that are too large for them."""
         return None
 
     def unanswered(self, answers: Answers) -> NDArray[np.bool_]:

@@ -18,7 +18,7 @@ _TEMPERATURE = 2.0
 
 
 class Classification(Task):
-    name, score_name = "classification", "accuracy"
+    name, called, score_name = "classification", "a classifier", "accuracy"
     meaning_of_a_flip = "its class is another, right or wrong"
 
     def predict(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor:

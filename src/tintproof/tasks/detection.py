@@ -26,7 +26,8 @@ _CLASS_BUCKETS = 256
 class Detection(Task):
     """Outputs and answers are the rows that `boxes` describes."""
 
-    name, score_name, answer_shape = "detection", "mAP", (-1, COLUMNS)
+    name, called, score_name = "detection", "a detector", "mAP"
+    label_kind, answer_shape, has_thresholds = "boxes", (-1, COLUMNS), True
     meaning_of_a_flip = "an object was lost, invented or renamed"
 
     def predict(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor:
@@ -50,7 +51,7 @@ class Detection(Task):
         """Each of the teacher's boxes against the likest one of ours, by how sure the teacher is of it."""
         likeness = overlaps(teacher, outputs).detach() * (1 + _same_class(teacher, outputs))
         ours = outputs.gather(1, likeness.argmax(2)[..., None].expand_as(teacher))
-        weights = teacher[..., SCORE].square()
+        weights = teacher[..., SCORE].clamp(min=0).square()
         return (weights * (ours - teacher)[..., :CLASS].abs().sum(2)).sum(1) / weights.sum(1).clamp(min=1)
 
     def as_vectors(self, outputs: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ class Embedding(Task):
     a class of their own.
     """
 
-    name, score_name, needs_gallery = "embedding", "nearest-neighbor accuracy", True
+    name, called, score_name = "embedding", "an embedding model", "nearest-neighbor accuracy"
+    needs_gallery = True
     meaning_of_a_flip = "its nearest clean image is of another class or, without labels, is not its own clean self"
 
     gallery: Any = None

@@ -21,7 +21,8 @@ _MOST_NAMED = 4
 class MultiLabel(Task):
     """An answer is each logit's lead over its threshold. Labels are 1 and 0, and -1 for classes that the data lacks."""
 
-    name, score_name, answer_shape = "multi-label", "mAP", (-1,)
+    name, called, score_name = "multi-label", "a multi-label model", "mAP"
+    label_kind, answer_shape, has_thresholds = "sets", (-1,), True
     meaning_of_a_flip = "any label has crossed its threshold"
 
     thresholds: tuple[float, ...] = (0.5,)  # Probabilities: one for all classes, or one for each.
