@@ -236,7 +236,9 @@ def test_each_ultralytics_export_finds_the_box_in_every_image_of_a_batch(tmp_pat
 def test_a_padding_processor_gives_transformers_own_boxes(tmp_path):
     backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1], out_features=["stage1"])
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
-    config = transformers.DetrConfig(backbone_config=backbone, num_queries=1, id2label={0: "cat"}, init_std=1, **sizes)
+    config = transformers.DetrConfig(
+        backbone_config=backbone, num_queries=1, id2label={0: "cat"}, init_std=1.0, **sizes
+    )
     network = transformers.DetrForObjectDetection(config).eval()
     padding = {"size": {"max_height": 64, "max_width": 64}, "do_pad": True, "pad_size": {"height": 64, "width": 64}}
     processor = transformers.DetrImageProcessor(**padding)

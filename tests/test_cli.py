@@ -92,7 +92,7 @@ def test_train_harden_and_audit_the_folder(cli, colors, tmp_path):
         ("audit nowhere:build colors", "No module named 'nowhere'"),
         ("train resnet0 colors", "not an architecture"),
         ("train cifar_resnet20 colors/red", "two classes"),
-        ("harden TOY colors --method finetune", "no weights to fine-tune"),
+        ("harden TOY colors --method finetune", "no weights with gradients"),
         ("compare colors colors", "not a finished run"),
     ],
 )

@@ -124,7 +124,7 @@ def test_losing_a_lucky_gain_is_no_harm_but_losing_more_is(fixed):
 def test_a_later_audit_recognizes_the_training_images_and_does_not_send_it_in_circles(fixed, lamps):
     function, _, folder = fixed
     model = load_model(function, folder)
-    seen, unseen = (audit(model, lamps, attacks="exposure:stops=-10", split=split) for split in ("train", "test"))
+    seen, unseen = (audit(model, lamps, attacks="exposure:stops=10", split=split) for split in ("train", "test"))
     assert ([finding.code for finding in seen.findings], unseen.findings) == (["seen-in-training"], [])
     assert (unseen.verdict.outcome, unseen.verdict.command) == ("breaks", None)
 

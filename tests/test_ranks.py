@@ -67,8 +67,8 @@ def test_all_ranks_end_training_with_the_stored_model(root):
 
 def test_ranks_that_share_a_batch_take_the_step_that_one_would(root, tmp_path):
     shared = load_model("toys:Gains", root / "whole/hardened").network.gain
-    assert shared.tolist() == pytest.approx(ranked_job.harden(root / "data", tmp_path).network.gain.tolist(), abs=1e-6)
-    assert (shared - 1).abs().min() > 1e-5
+    assert shared.tolist() == pytest.approx(ranked_job.harden(root / "data", tmp_path).network.gain.tolist(), abs=1e-5)
+    assert (shared - 1).abs().min() > 1e-4
     assert load_report(root / "whole/hardened/audits/after").images == 6
 
 

@@ -31,6 +31,7 @@ from tintproof.models.engines import Engine
 from tintproof.models.front_end import FrontEnd
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.shield import Shield, thumbnail
+from tintproof.runtime.memory import MicroBatches
 from tintproof.runtime.randomness import Draws
 from tintproof.tasks import CLASSIFICATION
 from tintproof.training.augment import move, recolor
@@ -54,8 +55,8 @@ _ERROR_WEIGHTS, _CHROMA_WEIGHT = torch.tensor([[1.0], [4.0], [4.0]]), 2
 _GRAY_SHARE = 0.02
 _SWAPS = torch.eye(3)[torch.tensor(list(itertools.permutations(range(3)))[1:])]
 SHARE_LEFT_UNCORRECTED = 0.3
-# The learning rate is the one at which a first step would move the outputs by their own size, times this.
-_MOVEMENT_OF_A_STEP, _TRIAL_RATE, _HIGHEST_RATE = 1.0, 2e-5, 5e-3
+# The learning rate is the one at which a first step would move the outputs by their own size.
+_TRIAL_RATE, _HIGHEST_RATE = 2e-5, 5e-3
 
 
 @dataclass(frozen=True)
@@ -258,14 +259,20 @@ class _Fallible(nn.Module):
 
 def _rate(original: Classifier, images: Tensor) -> float:
     """Networks differ tenfold in how far the same step moves their outputs, so no one learning rate suits all."""
-    model, task = copied(original).requires_grad_(True), original.task
-    with torch.no_grad():
-        before = original(images)
-    task.divergence(model(images.flip(1) / 2), before).mean().backward()
-    with torch.no_grad():
-        for weights in model.network.parameters():
-            if weights.grad is not None:
-                weights.sub_(_TRIAL_RATE * weights.grad.sign())  # Adam's first step.
-        ours, theirs = task.as_vectors(model(images)), task.as_vectors(before)
+    model, task, batches = copied(original).requires_grad_(True), original.task, MicroBatches(len(images))
+
+    @torch.no_grad()
+    def outputs() -> Tensor:
+        return torch.cat(batches.map(lambda rows: task.reduced(model(images[rows])), len(images)))
+
+    def add_gradient(rows: slice) -> None:
+        task.divergence(model(images[rows].flip(1) / 2), before[rows]).sum().backward()
+
+    before = outputs()
+    batches.map(add_gradient, len(images))
+    for weights in model.network.parameters():
+        if weights.grad is not None:
+            weights.detach().sub_(_TRIAL_RATE * weights.grad.sign())  # Adam's first step.
+    ours, theirs = task.as_vectors(outputs()), task.as_vectors(before)
     movement = float(((ours - theirs).norm() / theirs.norm()).nan_to_num())
-    return min(_HIGHEST_RATE, _TRIAL_RATE * _MOVEMENT_OF_A_STEP / max(movement, 1e-9))
+    return min(_HIGHEST_RATE, _TRIAL_RATE / max(movement, 1e-9))
