@@ -21,9 +21,8 @@ from torchvision.transforms import v2
 
 import tintproof
 from tintproof import Attack, Classifier
-from tintproof.data.batches import stream_pixels
+from tintproof.data.batches import cached_pixels, stream_pixels
 from tintproof.data.labels import LabelRules, model_labels
-from tintproof.data.pixel_cache import cached_pixels
 from tintproof.hardening.fitting import Budget
 from tintproof.runtime.progress import SILENT
 from tintproof.runtime.randomness import Draws, seeded_torch

@@ -24,8 +24,7 @@ from tintproof.conditions import EVERYDAY
 from tintproof.stats.figures import Condition
 from tintproof.stats.intervals import Design, difference, rate, relative_drop
 from tintproof.stats.limits import DEFAULT_LIMIT, Limits, outcome_of
-from tintproof.stats.outcomes import Outcomes
-from tintproof.stats.rows import CLEAN, new_rows
+from tintproof.stats.rows import CLEAN, Outcomes, new_rows
 from tintproof.stats.sequential import PrecisionTarget, Schedule
 from tintproof.tasks import CLASSIFICATION, DETECTION, MULTI_LABEL, Task
 

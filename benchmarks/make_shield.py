@@ -13,11 +13,10 @@ import torch
 
 from tintproof import Preprocessing, load_data
 from tintproof.cli.console import TerminalProgress
-from tintproof.data.batches import stream_pixels
-from tintproof.data.pixel_cache import cached_pixels
+from tintproof.data.batches import cached_pixels, stream_pixels
 from tintproof.hardening.fitting import fit_shield
-from tintproof.models.shield import THUMBNAIL_SIDE, Shield
-from tintproof.models.weights import write_weights
+from tintproof.models.checkpoints import write_weights
+from tintproof.models.front_ends import SHIELD_SIDE, Shield
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.runtime.ranks import Ranks
 from tintproof.training.checkpoint import Checkpoints
@@ -43,7 +42,7 @@ def main() -> None:
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with seeded_torch(SEED, "initial weights"):
         shield = Shield()
-    prepare = Preprocessing(size=THUMBNAIL_SIDE, mean=0, std=1, interpolation="box").geometry()
+    prepare = Preprocessing(size=SHIELD_SIDE, mean=0, std=1, interpolation="box").geometry()
     ids = [image_id for images in sets for image_id in images.ids]
     pixels = (image for images in sets for image in stream_pixels(images, prepare, None))
     with TerminalProgress() as progress, cached_pixels(ids, None, pixels, args.out.parent, progress) as thumbnails:

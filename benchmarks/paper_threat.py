@@ -20,7 +20,7 @@ from torch import Tensor
 
 import tintproof
 from tintproof import Classifier
-from tintproof.attacks.channels import Grayscale
+from tintproof.attacks.pipeline import Grayscale
 from tintproof.cli.console import TerminalProgress
 from tintproof.data.imageset import ImageSet
 from tintproof.report.wording import points, span

@@ -15,10 +15,9 @@ import torch
 from subjects import cifar_rows, resnet56
 
 import tintproof
-from tintproof.attacks.color_searches import MixSearch, random_corners
-from tintproof.attacks.search import SearchState
-from tintproof.attacks.target import TargetModel
-from tintproof.color.pixels import to_float, to_uint8
+from tintproof.attacks.base import TargetModel
+from tintproof.attacks.search import MixSearch, SearchState, random_corners
+from tintproof.color.spaces import to_float, to_uint8
 from tintproof.data.batches import stream_batches
 from tintproof.report.schema import AttackResult
 from tintproof.report.wording import points, span

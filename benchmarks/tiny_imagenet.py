@@ -14,7 +14,7 @@ from tintproof.paper.study import RECIPES
 from tintproof.report.store import load_report, open_rows
 from tintproof.report.wording import points, span
 from tintproof.stats.intervals import Estimate, difference, rate
-from tintproof.stats.outcomes import Outcomes
+from tintproof.stats.rows import Outcomes
 from tintproof.training.train import Defense
 
 BACKBONE, RECIPE = "convnext_tiny.fb_in22k_ft_in1k", RECIPES / "tiny-imagenet-convnext.toml"

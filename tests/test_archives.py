@@ -8,7 +8,7 @@ import pytest
 from toys import COLORS, accuracy, png, write_tar
 
 from tintproof import InputError, load_data, perturb
-from tintproof.data import archives
+from tintproof.data import trees as archives
 
 
 @pytest.mark.parametrize("form", ["zip", "tar", "gztar", "bztar", "xztar"])

@@ -8,8 +8,8 @@ from toys import small_network
 
 from tintproof import Batch, InputError, mix
 from tintproof.attacks import ATTACKS, SUITES, Search, Sweep, parse_attack, resolve_attacks
+from tintproof.attacks.base import TargetModel
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.attacks.target import TargetModel
 from tintproof.runtime.randomness import Draws, seeded_torch
 
 PIXELS = torch.randint(256, (6, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

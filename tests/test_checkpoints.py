@@ -25,7 +25,7 @@ from toys import COLORS, PLAIN, ChannelMeans, accuracy, read_rows, seeded_networ
 
 from tintproof import InputError, audit, load_model
 from tintproof.auditing import runner
-from tintproof.models import hub
+from tintproof.models import store as hub
 
 IMAGES = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

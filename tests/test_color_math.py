@@ -8,10 +8,8 @@ from skimage import color
 from torchvision.transforms.v2 import functional as tv
 
 from tintproof.attacks import parse_attack
-from tintproof.color.difference import ciede2000, mean_difference
-from tintproof.color.illuminants import white_point
-from tintproof.color.pixels import to_uint8
-from tintproof.color.spaces import to_lab
+from tintproof.color.camera import white_point
+from tintproof.color.spaces import ciede2000, mean_difference, to_lab, to_uint8
 from tintproof.runtime.randomness import Draws
 
 RGB = np.random.default_rng(0).random((30, 30, 3))

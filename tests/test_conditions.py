@@ -10,8 +10,8 @@ from toys import lamp_model, write_lamp_folders
 
 from tintproof import InputError, audit, gate, load_model, load_report
 from tintproof.attacks import parse_attack
+from tintproof.attacks.camera import Combined, Corners
 from tintproof.attacks.catalog import camera_attacks
-from tintproof.attacks.combined import Combined, Corners
 from tintproof.color.camera import Shot
 from tintproof.conditions import EVERYDAY, NEUTRAL, PRESETS, read_conditions
 from tintproof.runtime.randomness import Draws

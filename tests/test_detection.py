@@ -17,7 +17,7 @@ from toys import COLORS, color_model, stored, write_color_folders
 
 import tintproof
 from tintproof import InputError
-from tintproof.models.compiled import CompiledDetector, traced
+from tintproof.models.engines import CompiledDetector, traced
 from tintproof.stats.intervals import Design, resampling_weights
 from tintproof.tasks import DETECTION
 

@@ -14,9 +14,8 @@ from toys import COLORS, PLAIN, ChannelMeans, lamp_model, write_lamp_folders
 
 import tintproof
 from tintproof import InputError, NoSafeModel
-from tintproof.color.curves import curved, fit_curves
-from tintproof.color.illuminants import lamp_of, lighting_matrix
-from tintproof.color.matching import Match, PhotoColors
+from tintproof.color.camera import lamp_of, lighting_matrix
+from tintproof.color.matching import Match, PhotoColors, curved, fit_curves
 from tintproof.report.schema import PhysicalShift
 from tintproof.report.wording import field_shift
 

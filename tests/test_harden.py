@@ -41,12 +41,12 @@ from tintproof import (
     load_model,
     load_report,
 )
-from tintproof.data.sources import open_data
+from tintproof.data.opening import open_data
 from tintproof.hardening import fitting
 from tintproof.hardening.checking import require_no_harm
 from tintproof.hardening.splits import Splitter
 from tintproof.models.classes import CIFAR10
-from tintproof.models.front_end import FrontEnd, shipped_shield
+from tintproof.models.front_ends import FrontEnd, shipped_shield
 from tintproof.options import Running, Selection
 from tintproof.runtime.ranks import Ranks
 from tintproof.training import loop

@@ -14,7 +14,7 @@ import pytest
 from toys import accuracy, png, write_color_folders, write_parquet, write_tar
 
 from tintproof import InputError, Progress, load_data
-from tintproof.data.downloads import DOWNLOADS, Download
+from tintproof.data.known_sets import DOWNLOADS, Download
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 3072), dtype=np.uint8)
 RECORDS = np.hstack([np.uint8([[3], [9], [0]]), PIXELS]).tobytes()

@@ -11,8 +11,8 @@ from toys import COLORS, PLAIN, SHORT, ChannelMeans, accuracy, png, write_color_
 
 from tintproof import InputError, load_data, load_model, train
 from tintproof.data.labels import LabelRules
-from tintproof.data.sources import open_data
-from tintproof.data.splits import FOR_TRAINING
+from tintproof.data.opening import open_data
+from tintproof.data.source import FOR_TRAINING
 from tintproof.models.classes import imagenet_classes, spellings
 
 ROWS = [(f"{number:03}", COLORS[number % 3]) for number in range(6)]

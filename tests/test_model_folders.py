@@ -14,8 +14,8 @@ from torch.nn.utils import prune
 from toys import COLORS, PLAIN, seeded_network, shielded, stored
 
 from tintproof import InputError, load_model
-from tintproof.models import hub
-from tintproof.models.manifest import read_manifest
+from tintproof.models import store as hub
+from tintproof.models.store import read_manifest
 
 IMAGES = (
     torch.rand(3, 3, 2, 2, generator=torch.Generator().manual_seed(0)).repeat_interleave(4, 2).repeat_interleave(4, 3)

@@ -11,8 +11,7 @@ from tintproof import InputError, audit, load_model, load_report, reproduce, tra
 from tintproof.models.architectures import build_network
 from tintproof.models.timm_models import describe_timm
 from tintproof.paper import reproduce as reproducing
-from tintproof.paper.published import headline, published
-from tintproof.paper.study import RECIPES, plan_jobs, study
+from tintproof.paper.study import RECIPES, headline, plan_jobs, published, study
 from tintproof.runtime.randomness import Draws
 from tintproof.training import train as starting_point
 from tintproof.training.augment import distort

@@ -9,7 +9,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from toys import read_rows, write_color_folders
 
 from tintproof import InputError, audit, gate, load_data, load_model
-from tintproof.color.signatures import signatures_of
+from tintproof.duplicates import signatures_of
 
 PRE = {"size": 16, "mean": 0, "std": 1}
 LAMPS = "white-balance:tint=0"

@@ -6,7 +6,6 @@ import pytest
 from toys import COLORS, PLAIN, ChannelMeans, lamp_model, read_rows, write_color_folders, write_lamp_folders
 
 from tintproof import InputError, Progress, audit, compare, load_data, load_model, load_report
-from tintproof.auditing import resume as journal
 from tintproof.auditing import runner
 
 ATTACKS = ["ccp-fixed", "hue:images=12", "mix-search:eps=0.3,images=7", "universal-mix:images=9"]
@@ -71,14 +70,14 @@ def test_an_audit_that_stops_early_resumes_to_the_same_decisions(tmp_path):
 
 
 def test_a_full_disk_loses_only_the_last_save(model, colors, tmp_path, monkeypatch):
-    def filling(rows, path, write=journal.write_rows):
+    def filling(rows, path, write=runner.write_rows):
         if "rows-3" in path.name:
             path.write_bytes(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
         write(rows, path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "write_rows", filling)
+        patch.setattr(runner, "write_rows", filling)
         with pytest.raises(OSError, match="No space"):
             audit(model, colors, tmp_path / "run", attacks=ATTACKS, batch_size=1)
     assert json.loads((tmp_path / "run/.progress/state.json").read_text())["parts"] == 3

@@ -8,7 +8,7 @@ from toys import COLORS, PLAIN, ChannelMeans, read_rows, write_color_folders
 
 from tintproof import InputError, audit, load_model
 from tintproof.attacks import parse_attack
-from tintproof.attacks.target import TargetModel
+from tintproof.attacks.base import TargetModel
 from tintproof.runtime.randomness import Draws, seeded_torch
 
 GENERATOR = torch.Generator().manual_seed(0)

@@ -5,11 +5,10 @@ import torch
 from torch.nn import functional as F
 
 import tintproof
-from tintproof.color.whitening import OPPONENT, fit_whitening
+from tintproof.color.spaces import OPPONENT
 from tintproof.data.decoding import decode
 from tintproof.demo import PHOTOS
-from tintproof.models.front_end import shipped_shield
-from tintproof.models.shield import SHIPPED_SHIELD, thumbnail
+from tintproof.models.front_ends import SHIPPED_SHIELD, fit_whitening, shipped_shield, thumbnail
 
 
 def noise(*shape):

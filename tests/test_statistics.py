@@ -5,7 +5,7 @@ from scipy.stats import beta, binomtest, t
 
 from tintproof.stats.figures import AttackSpec, Strength
 from tintproof.stats.intervals import Design, difference, images_needed, net_losses, rate, relative_drop
-from tintproof.stats.outcomes import Outcomes
+from tintproof.stats.rows import Outcomes
 from tintproof.stats.scores import Scorer
 
 

@@ -18,7 +18,7 @@ import tintproof
 from tintproof import InputError
 from tintproof.report.store import publish_run
 from tintproof.stats.intervals import Design, resampling_weights
-from tintproof.stats.outcomes import Outcomes
+from tintproof.stats.rows import Outcomes
 from tintproof.tasks import MULTI_LABEL
 
 

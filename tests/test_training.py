@@ -13,11 +13,11 @@ import tintproof
 from tintproof import Batch, InputError, audit, load_model, train
 from tintproof.attacks.ccp import CCPVariable
 from tintproof.models.classes import CIFAR10
-from tintproof.models.front_end import shipped_shield
+from tintproof.models.front_ends import shipped_shield
 from tintproof.training import loop
 from tintproof.training import network as precision
 from tintproof.training.augment import move, recolor
-from tintproof.training.optimizers import orthogonalize
+from tintproof.training.loop import orthogonalize
 from tintproof.training.recipe import resolve_recipe
 
 SMALL = {"epochs": 2, "batch_size": 10, "preprocessing": {"size": 16}, "device": "cpu"}

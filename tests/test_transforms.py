@@ -10,8 +10,7 @@ from torchvision.transforms import v2
 from toys import PLAIN, lamp_model, write_lamp_folders
 
 from tintproof import InputError, RandomCCP, RandomLight, audit, load_data, load_model
-from tintproof.color.camera import SHOT_PARAMETERS, draw_shots, photographed
-from tintproof.color.lights import Lights
+from tintproof.color.camera import SHOT_PARAMETERS, Lights, draw_shots, photographed
 from tintproof.conditions import read_conditions
 from tintproof.demo import PHOTOS
 

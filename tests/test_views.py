@@ -6,8 +6,7 @@ from rich.console import Console
 from toys import PLAIN, ChannelMeans, write_color_folders
 
 from tintproof import audit, compare, load_model
-from tintproof.report.charts import Axis
-from tintproof.report.html import comparison_page
+from tintproof.report.html import Axis, comparison_page
 from tintproof.report.terminal import comparison_view, report_view
 from tintproof.runtime.text import plain
 

@@ -12,9 +12,8 @@ from PIL import Image
 from torch import nn
 
 import tintproof
-from tintproof.models.front_end import shipped_shield
-from tintproof.models.manifest import MODEL_FOLDER
-from tintproof.models.storing import write_model
+from tintproof.models.front_ends import shipped_shield
+from tintproof.models.store import MODEL_FOLDER, write_model
 from tintproof.runtime.randomness import seeded_torch
 
 COLORS = ("red", "green", "blue")

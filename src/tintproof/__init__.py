@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from tintproof.auditing.audit import audit as audit
     from tintproof.batch import Batch as Batch
     from tintproof.calibrating import calibrate as calibrate
-    from tintproof.color.mixing import mix as mix
-    from tintproof.data.sources import load_data as load_data
+    from tintproof.color.ccp import mix as mix
+    from tintproof.data.opening import load_data as load_data
     from tintproof.errors import InputError as InputError
     from tintproof.errors import NoSafeModel as NoSafeModel
     from tintproof.hardening.harden import harden as harden
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tintproof.perturbing import perturb as perturb
     from tintproof.report.comparison import compare as compare
     from tintproof.report.gate import gate as gate
-    from tintproof.report.result import Report as Report
+    from tintproof.report.store import Report as Report
     from tintproof.report.store import load_report as load_report
     from tintproof.runtime.progress import Progress as Progress
     from tintproof.runtime.randomness import Draws as Draws
@@ -45,7 +45,7 @@ _HOMES = {
     "RandomCCP": "transforms",
     "RandomLight": "transforms",
     "Recipe": "training.recipe",
-    "Report": "report.result",
+    "Report": "report.store",
     "Search": "attacks",
     "Sweep": "attacks",
     "audit": "auditing.audit",
@@ -54,10 +54,10 @@ _HOMES = {
     "export": "models.onnx_export",
     "gate": "report.gate",
     "harden": "hardening.harden",
-    "load_data": "data.sources",
+    "load_data": "data.opening",
     "load_model": "models.loading",
     "load_report": "report.store",
-    "mix": "color.mixing",
+    "mix": "color.ccp",
     "perturb": "perturbing",
     "reproduce": "paper.reproduce",
     "train": "training.train",

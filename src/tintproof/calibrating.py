@@ -9,18 +9,15 @@ import torch
 from PIL import Image, ImageDraw, PngImagePlugin
 from torch import Tensor
 
-from tintproof.color.curves import CUBE_SIGNATURE, as_cube, curved
-from tintproof.color.illuminants import lamp_of
-from tintproof.color.matching import Calibration, Light, Match, PhotoColors
-from tintproof.color.pixels import to_float, to_uint8
-from tintproof.color.signatures import signatures_of
-from tintproof.color.spaces import from_linear, to_linear
+from tintproof.color.camera import lamp_of
+from tintproof.color.matching import CUBE_SIGNATURE, Calibration, Light, Match, PhotoColors, as_cube, curved
+from tintproof.color.spaces import from_linear, to_float, to_linear, to_uint8
 from tintproof.data.batches import Prepare, stream_batches, without_unreadable
 from tintproof.data.imageset import ImageSet
 from tintproof.data.layout import Layout
-from tintproof.data.sources import Data, open_data
-from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
-from tintproof.duplicates import duplicate_sets
+from tintproof.data.opening import Data, open_data
+from tintproof.data.source import FOR_EVALUATION, FOR_TRAINING
+from tintproof.duplicates import duplicate_sets, signatures_of
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.options import Running, Selection, read_options

@@ -4,22 +4,45 @@ A signature is the signs of the 120 coarsest cosines in the image's brightness, 
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Signatures = NDArray[np.uint8]
 
-FREQUENCIES = 11
-_SIGN_BYTES = (FREQUENCIES**2 - 1) // 8
+_FREQUENCIES = 11
+_SIGN_BYTES = (_FREQUENCIES**2 - 1) // 8
 SIGNATURE_BYTES = _SIGN_BYTES + 3
+
+# Below this, in levels, a cosine is absent, and its sign would be rounding's.
+_FAINTEST = 1e-3
+_LUMA = (0.299, 0.587, 0.114)
 
 # Copies differ in a few signs, and unrelated images in about 60.
 _MOST_SIGNS_APART, _MOST_LEVELS_APART = 10, 3
 # Copies agree on a random set of signs far more often than others do, and so are neighbors when sorted by it.
 _SORTINGS, _SIGNS_PER_SORTING, _NEIGHBORS = 32, 18, 3
+
+
+def signatures_of(pixels: "Tensor") -> Signatures:
+    """From uint8 `(N, 3, H, W)` to `(N, SIGNATURE_BYTES)`."""
+    levels = pixels.cpu().double()
+    down, across = (levels.new_tensor(_cosines(side)) for side in pixels.shape[-2:])
+    spectra = (down @ (levels @ across.T)).flatten(2)
+    brightness = levels.new_tensor(_LUMA) @ spectra[..., 1:]
+    signs = np.packbits((brightness > _FAINTEST).numpy(), axis=1)
+    return np.hstack([signs, spectra[..., 0].round().byte().numpy()])
+
+
+def _cosines(side: int) -> NDArray[np.float64]:
+    centers = (np.arange(side) + 0.5) / side
+    return np.cos(np.pi * np.arange(_FREQUENCIES)[:, None] * centers) / side
 
 
 def duplicate_sets(signatures: Signatures) -> NDArray[np.int64]:

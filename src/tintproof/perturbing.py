@@ -13,11 +13,10 @@ from tintproof.attacks import Attack, resolve_attacks
 from tintproof.attacks.catalog import rebuilt_attack
 from tintproof.data.batches import stream_pixels, without_unreadable
 from tintproof.data.imageset import ImageSet
-from tintproof.data.sources import Data, load_data
+from tintproof.data.opening import Data, load_data
 from tintproof.errors import InputError, require_at_least, some, typed
 from tintproof.options import Running, Selection, read_options
-from tintproof.report.result import Report
-from tintproof.report.store import load_report
+from tintproof.report.store import Report, load_report
 from tintproof.runtime.files import PathLike, public_name, require_apart
 from tintproof.runtime.output_folders import FolderFormat
 from tintproof.runtime.randomness import Draws

@@ -13,9 +13,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.color.camera import SHOT_PARAMETERS, draw_shots
-from tintproof.color.lights import Lights
-from tintproof.color.mixing import Images, mix, require_rgb
+from tintproof.color.camera import SHOT_PARAMETERS, Lights, draw_shots
+from tintproof.color.ccp import Images, mix, require_rgb
 from tintproof.conditions import (
     EVERYDAY,
     NEUTRAL,
@@ -27,12 +26,11 @@ from tintproof.conditions import (
     read_conditions,
 )
 from tintproof.errors import InputError
-from tintproof.report.result import Report
-from tintproof.report.store import load_report
+from tintproof.report.store import Report, load_report
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.figures import conditions_in
-from tintproof.stats.ranges import departures
+from tintproof.stats.limits import departures
 from tintproof.tasks.base import FEWEST_TURNED, TURNED_SHARE
 
 _SHOTS = 1024

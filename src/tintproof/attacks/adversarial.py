@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tintproof.attacks.base import Attack, require_within
+from tintproof.attacks.base import Attack, TargetModel, require_within
 from tintproof.attacks.search import Search, SearchState
-from tintproof.attacks.target import TargetModel
 from tintproof.runtime.randomness import Draws
 
 _MUTATION = 0.5

@@ -1,8 +1,8 @@
-"""What every attack is."""
+"""What every attack is, what a sweep adds, and what either may know of the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -10,16 +10,35 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tintproof.attacks.target import TargetModel
 from tintproof.batch import Batch
-from tintproof.color.pixels import to_float, to_uint8
+from tintproof.color.spaces import to_float, to_uint8
 from tintproof.errors import InputError, typed
+from tintproof.runtime.devices import MicroBatches
 from tintproof.runtime.randomness import Draws
+from tintproof.tasks import CLASSIFICATION, Task
 
 Randomness = Literal["none", "per-image", "shared"]
 Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
 _PIXELS_AT_ONCE = 2**17
+
+MOST_STRENGTHS = 200
+
+
+@dataclass
+class TargetModel:
+    """A callable from images in 0..1 to the model's outputs, which counts the images that it is asked about."""
+
+    model: Callable[[Tensor], Tensor]
+    batch_size: int
+    has_gradients: bool = True
+    gradient_batches: MicroBatches | None = None  # Gradients take more memory, so they may need smaller batches.
+    task: Task = CLASSIFICATION
+    queries: int = 0
+
+    def __call__(self, images: Tensor) -> Tensor:
+        self.queries += len(images)
+        return self.model(images)
 
 
 class Level(NamedTuple):
@@ -147,3 +166,62 @@ def require_within(least: float, most: float | None, **settings: float | tuple[f
         if not values or not all(least <= value and (most is None or value <= most) for value in values):
             bounds = f"at least {least:g}" if most is None else f"between {least:g} and {most:g}"
             raise InputError(f"{name} must be {bounds}, not {typed(given)}")
+
+
+@dataclass(frozen=True)
+class Sweep(Attack):
+    """An audit tries every level on a sample of `images` images. Training draws a level for each image."""
+
+    kind = "plausible"
+
+    images: int = field(default=1000, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_within(1, None, images=self.images)
+
+    @property
+    def sample_size(self) -> int:
+        return self.images
+
+    @abstractmethod
+    def levels(self) -> list[Level]: ...
+
+    def draw(self, draws: Draws) -> Tensor:
+        choices = torch.stack([self.at(level, draws) for level in self.levels()])
+        return choices[draws.fork("level").integers(len(choices)), torch.arange(len(draws))]
+
+
+@dataclass(frozen=True)
+class ScalarSweep(Sweep):
+    """A sweep over one number. Its only setting besides `images` is the tuple of strengths."""
+
+    limits: ClassVar[tuple[float, float]]
+    label: ClassVar[str]
+    unchanged: ClassVar[float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_within(*self.limits, **{self._setting: getattr(self, self._setting)})
+        require_few_strengths(len(set(getattr(self, self._setting))))
+
+    @property
+    def neutral(self) -> dict[str, float]:
+        return {self._setting: self.unchanged}
+
+    def levels(self) -> list[Level]:
+        strengths = sorted(set(getattr(self, self._setting)))
+        return [Level(self.label.format(each), {self._setting: each}, [each]) for each in strengths]
+
+    @property
+    def _setting(self) -> str:
+        return fields(self)[-1].name
+
+
+def require_few_strengths(count: int) -> None:
+    if count > MOST_STRENGTHS:
+        raise InputError(f"a sweep can have at most {MOST_STRENGTHS} strengths, not {count:,}")
+
+
+def per_image(parameters: Tensor) -> Tensor:
+    """Parameters `(N, K)` as `(N, K, 1, 1)`, to broadcast over pixels."""
+    return parameters[..., None, None]

@@ -8,14 +8,23 @@ from pydantic import TypeAdapter, ValidationError
 
 from tintproof.attacks.adversarial import FGSM, PGD, Noise, OnePixel, RandomPixel
 from tintproof.attacks.base import Attack
-from tintproof.attacks.camera import CameraMatrix, ChannelGains, Exposure, Gamma, Hue, Saturation, WhiteBalance
+from tintproof.attacks.camera import (
+    CameraMatrix,
+    ChannelGains,
+    Combined,
+    Corners,
+    Exposure,
+    FieldShift,
+    Gamma,
+    Hue,
+    Saturation,
+    Stain,
+    Underwater,
+    WhiteBalance,
+)
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
-from tintproof.attacks.channels import BGR, Grayscale, Identity
-from tintproof.attacks.color_searches import CCPWorst, HSVSearch, MixSearch, UniversalMix
-from tintproof.attacks.combined import Combined, Corners
-from tintproof.attacks.domains import Stain, Underwater
-from tintproof.attacks.field import FieldShift
-from tintproof.attacks.pipeline import ChannelOrder, VideoRange
+from tintproof.attacks.pipeline import BGR, ChannelOrder, Grayscale, Identity, VideoRange
+from tintproof.attacks.search import CCPWorst, HSVSearch, MixSearch, UniversalMix
 from tintproof.conditions import EVERYDAY, SETTINGS, Conditions, ConditionsChoice, read_conditions
 from tintproof.errors import InputError, reason, require_at_least, require_at_most, typed
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from tintproof.attacks.base import Attack, Randomness
-from tintproof.color.mixing import mix_floats
+from tintproof.color.ccp import mix_floats
 from tintproof.errors import InputError
 from tintproof.runtime.randomness import Draws
 

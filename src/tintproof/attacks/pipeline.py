@@ -6,13 +6,47 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from tintproof.attacks.base import Level
-from tintproof.attacks.sweep import Sweep
-from tintproof.color.pixels import affine
-from tintproof.color.spaces import BT601, BT709, ycbcr_matrix
+from tintproof.attacks.base import Attack, Level, Sweep
+from tintproof.color.spaces import BT601, BT709, affine, ycbcr_matrix
 
 Order = Literal["rbg", "grb", "gbr", "brg", "bgr"]
 Mixup = Literal["limited-as-full", "full-as-limited", "601-as-709", "709-as-601"]
+
+
+@dataclass(frozen=True)
+class Identity(Attack):
+    """No change: any flip comes from the model itself."""
+
+    name = "identity"
+    kind = "plausible"
+    about_color = False
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return images
+
+
+@dataclass(frozen=True)
+class Grayscale(Attack):
+    """No color: the mean of the three channels."""
+
+    name = "grayscale"
+    kind = "plausible"
+    in_software = True
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return images.mean(-3, keepdim=True).expand_as(images)
+
+
+@dataclass(frozen=True)
+class BGR(Attack):
+    """Red and blue swapped, as OpenCV loads them."""
+
+    name = "bgr"
+    kind = "plausible"
+    in_software = True
+
+    def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
+        return images.flip(-3)
 
 
 @dataclass(frozen=True)

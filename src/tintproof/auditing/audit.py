@@ -10,24 +10,20 @@ from typing import Any
 from tintproof.attacks import Attack
 from tintproof.attacks.catalog import Shifts
 from tintproof.auditing.field import in_the_field, photos_of
-from tintproof.auditing.pairing import Sample, Sampler
-from tintproof.auditing.resume import Journal, State
-from tintproof.auditing.runner import Run
-from tintproof.auditing.showcase import showcase_of
-from tintproof.auditing.spec import AuditSpec, plans_for
+from tintproof.auditing.pictures import showcase_of
+from tintproof.auditing.runner import Journal, Run, State
+from tintproof.auditing.spec import AuditSpec, Sample, Sampler, plans_for
 from tintproof.calibrating import Survey
 from tintproof.conditions import Conditions
 from tintproof.data.batches import fingerprint_of
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import LabelRules
-from tintproof.data.sources import Data, open_data
+from tintproof.data.opening import Data, open_data
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
 from tintproof.models.engines import Engine, EngineChoice
 from tintproof.models.loading import Model, load_model
 from tintproof.options import Running, Selection, read_options
-from tintproof.report.findings import Expectations
-from tintproof.report.result import Report
 from tintproof.report.schema import (
     MOST_PORTRAITS,
     DataInfo,
@@ -38,14 +34,13 @@ from tintproof.report.schema import (
     Provenance,
     Settings,
 )
-from tintproof.report.scoring import Scoring, score
-from tintproof.report.store import ROWS, RUN_FOLDER, rows_digest, write_report
+from tintproof.report.scoring import Expectations, Scoring, score
+from tintproof.report.store import ROWS, RUN_FOLDER, Report, rows_digest, write_report
 from tintproof.report.verdict import narrower_conditions
 from tintproof.runtime.devices import pick_device
-from tintproof.runtime.files import PathLike
+from tintproof.runtime.files import PathLike, software_versions
 from tintproof.runtime.progress import Titled
 from tintproof.runtime.ranks import Ranks
-from tintproof.runtime.versions import software_versions
 from tintproof.stats.limits import Limits, Share, read_share
 from tintproof.stats.rows import Rows, join_rows
 from tintproof.stats.sequential import PrecisionTarget

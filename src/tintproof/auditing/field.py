@@ -5,19 +5,19 @@ from collections.abc import Callable
 import torch
 
 from tintproof.attacks import Attack
-from tintproof.attacks.field import Calibrated, FieldShift
-from tintproof.auditing.pairing import Sample, class_matches, paired
+from tintproof.attacks.camera import Calibrated, FieldShift
 from tintproof.auditing.pictures import thumbnail_jpeg
+from tintproof.auditing.spec import Sample, class_matches, paired
 from tintproof.calibrating import OTHER_THINGS, Survey, field_photos
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import LabelRules
 from tintproof.data.layout import Layout
-from tintproof.data.sources import Data
+from tintproof.data.opening import Data
 from tintproof.errors import InputError, UnreadableImage
 from tintproof.models.classifier import Classifier
 from tintproof.options import Running, Selection
-from tintproof.report.result import Report
 from tintproof.report.schema import FieldInfo, FieldPictures
+from tintproof.report.store import Report
 from tintproof.runtime.ranks import Ranks
 from tintproof.stats.figures import Figure
 

@@ -1,4 +1,4 @@
-"""What an audit keeps of the pixels, besides its rows: histograms, and thumbnails of a few images."""
+"""What an audit keeps of the pixels, besides its rows: histograms, thumbnails, and the image that leads the report."""
 
 import base64
 import io
@@ -16,9 +16,13 @@ from torch import Tensor
 from tintproof.color.spaces import from_hsv
 from tintproof.report.schema import Example, Histogram, Portrait, View
 from tintproof.report.scoring import Observations
+from tintproof.report.store import Report
+from tintproof.report.verdict import worst_condition
 from tintproof.runtime.randomness import Draws
-from tintproof.stats.figures import Finding
+from tintproof.stats.figures import Condition, Finding, conditions_in
 from tintproof.stats.intervals import Indices
+from tintproof.stats.limits import departures
+from tintproof.stats.rows import Rows
 from tintproof.tasks import Answers, Task
 from tintproof.tasks.base import Outline, Overlay, title_of
 
@@ -28,9 +32,11 @@ _EXAMPLES = 4
 _BITS_DROPPED = 3
 _BINS = 256 >> _BITS_DROPPED
 _HISTOGRAM_SIDE = 16
-_SIDE, LARGE_SIDE = 160, 360
+_THUMBNAIL_SIDE, LARGE_SIDE = 160, 360
 _GOLDEN_RATIO, _OPACITY = 0.618, 0.3  # Steps of that ratio keep the hues of any number of classes apart.
 _MOST_NAMED = 6  # More names than these would hide the picture.
+
+_NOT_SHOWN = ("tint", "leak")  # Too faint to see in a thumbnail.
 
 
 class Seen(NamedTuple):
@@ -48,7 +54,7 @@ class Seen(NamedTuple):
             return self
         return Seen._make(column[rows] for column in self)
 
-    def view(self, row: int, beside: "Seen", task: Task, titles: Sequence[str], side: int = _SIDE) -> View:
+    def view(self, row: int, beside: "Seen", task: Task, titles: Sequence[str], side: int = _THUMBNAIL_SIDE) -> View:
         """Boxes that are not in the answer of `beside` stand out."""
         answer, pixels = self.predictions[row], self.pixels[row].cpu()
         if overlay := task.overlay(self.outputs[row], self.targets[row]):
@@ -141,7 +147,7 @@ def _as_histogram(counts: Levels) -> Histogram:
 
 
 def thumbnail_jpeg(
-    pixels: Tensor, outlines: Sequence[Outline] | None = None, titles: Sequence[str] = (), side: int = _SIDE
+    pixels: Tensor, outlines: Sequence[Outline] | None = None, titles: Sequence[str] = (), side: int = _THUMBNAIL_SIDE
 ) -> str:
     """uint8 `(3, H, W)` as a JPEG in base64."""
     picture = Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())
@@ -174,3 +180,38 @@ def _draw(picture: Image.Image, outlines: Sequence[Outline], titles: Sequence[st
         if outline in named:
             corner, name = (max(0, left) + 4, max(0, top) + 2), title_of(outline.label, titles)
             pen.text(corner, name, color, font_size=14, stroke_width=2, stroke_fill="black")
+
+
+def showcase_of(report: Report, rows: Rows) -> tuple[str, list[tuple[str, int]]]:
+    """An image's id, and the passes to show it in: the worst condition, and then each setting's two ends."""
+    worst = worst_condition(report.within("field") or report.decisive or report.attacks)
+    assert worst is not None
+    by_setting: dict[str, list[tuple[float, Condition]]] = {}
+    for condition in conditions_in(report.within("camera")):
+        if len(settings := departures(condition)) == 1:
+            ((setting, (strength, _)),) = settings.items()
+            by_setting.setdefault(setting, []).append((strength, condition))
+    ends = [
+        end(strengths, key=lambda each: each[0])[1]
+        for setting, strengths in by_setting.items()
+        if setting not in _NOT_SHOWN
+        for end in (min, max)
+    ]
+    strip = dict.fromkeys((each.key, each.number) for each in ends)
+    return _typical_image(report, rows, worst), [(worst.key, worst.number), *strip]
+
+
+def _typical_image(report: Report, rows: Rows, worst: Condition) -> str:
+    """One that tells the same story as the verdict: it stays right, or it goes wrong in the commonest way."""
+    outcomes = rows.outcomes(worst.key)
+    outcomes = outcomes.take(
+        np.flatnonzero(outcomes.trials == (worst.number if worst.level else outcomes.trials.min()))
+    )
+    fits = outcomes.right_when_clean & (outcomes.right == (report.verdict.outcome == "holds"))
+    is_commonest = np.zeros_like(fits)
+    if confusion := report.attacks[worst.key].confusion:
+        titles, pairs = report.provenance.model.classes, zip(outcomes.clean, outcomes.attacked, strict=True)
+        wanted = confusion.before, confusion.after
+        is_commonest = np.array([(title_of(old, titles), title_of(new, titles)) == wanted for old, new in pairs])
+    assert outcomes.confidences is not None
+    return rows.image_ids[int(outcomes.images[np.lexsort((outcomes.confidences, is_commonest, fits))[-1]])]

@@ -16,7 +16,7 @@ from rich import progress as bars
 from rich.console import Console, Group, RenderableType
 
 from tintproof.errors import InputError, LostRank
-from tintproof.runtime.memory import is_out_of_memory
+from tintproof.runtime.devices import is_out_of_memory
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.text import plain
 

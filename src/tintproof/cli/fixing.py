@@ -72,7 +72,7 @@ def harden(
     running: RunningOptions,
 ) -> None:
     """Fix what an audit finds. Exits with 1, and writes no model, if nothing does better without harm."""
-    from tintproof.models.manifest import read_manifest
+    from tintproof.models.store import read_manifest
     from tintproof.report.commands import as_options, shell_line
     from tintproof.report.terminal import comparison_view
 

@@ -111,7 +111,7 @@ class DataOptions:
         return Layout(labeled=not self.no_labels, **told)
 
     def open(self, data: str, progress: Progress) -> "Source":
-        from tintproof.data.sources import open_data
+        from tintproof.data.opening import open_data
 
         return open_data(data, self.layout(), progress=progress)
 

@@ -1,22 +1,73 @@
-"""The camera model: what becomes of a photo under another stain, lamp, exposure, sensor and processing, all at once."""
+"""The camera model: a photo under another stain, lamp, exposure, sensor and processing, all at once."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageFilter
 from torch import Tensor
+from torch.nn import functional as F
 
-from tintproof.color.illuminants import lighting_matrix
-from tintproof.color.pixels import affine
-from tintproof.color.spaces import chroma_matrix, from_linear, to_linear
-from tintproof.conditions import Conditions
+from tintproof.color.spaces import LINEAR_TO_XYZ, affine, chroma_matrix, from_linear, to_float, to_linear, to_uint8
+from tintproof.conditions import DAYLIGHT, SETTINGS, Conditions
+
+COOLEST_LAMP, HOTTEST_LAMP = SETTINGS["kelvin"].limits  # Where Krystek's approximation holds.
+
+_D65 = torch.tensor([0.19783, 0.31222]).double()  # sRGB's white, in CIE 1960 (u, v).
+_BRADFORD = torch.tensor([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]).double()
 
 # Columns: the optical densities of hematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]).T
 # Noise is read from one stored sequence, which is far quicker than drawing it. A prime length lines up with no image.
 NOISE_LENGTH = 524_287
 _SLOPE_OF_A_ROOT = 0.5
+
+_TABLE_KNOTS = 13
+_SHOTS_AT_ONCE = 32
+
+
+def lighting_matrix(kelvin: float | Tensor, tint: float | Tensor) -> Tensor:
+    """The Bradford transform, on linear sRGB, from daylight to a lamp of the same luminance."""
+    to_cones = _BRADFORD @ LINEAR_TO_XYZ.double()
+    gains = (white_point(kelvin, tint) @ _BRADFORD.T) / (_BRADFORD @ white_point(DAYLIGHT, 0))
+    return (to_cones.inverse() @ gains.diag_embed() @ to_cones).float()
+
+
+def lamp_of(gains: Tensor) -> tuple[float, float, float]:
+    """The kelvin, tint and stops of the lamp that turns white into this linear RGB, or of the nearest one."""
+    x, y, z = LINEAR_TO_XYZ.double() @ gains.double()
+    color = torch.stack([4 * x, 6 * y]) / (x + 15 * y + 3 * z)
+    color += _black_body(DAYLIGHT) - _D65
+    lamps = 1e6 / torch.arange(1e6 / HOTTEST_LAMP, 1e6 / COOLEST_LAMP)
+    kelvin = float(lamps[(_black_body(lamps) - color).norm(dim=1).argmin()])
+    return kelvin, float((color - _black_body(kelvin)) @ _toward_green(kelvin)), float(y.log2())
+
+
+def white_point(kelvin: float | Tensor, tint: float | Tensor) -> Tensor:
+    """XYZ at Y = 1. `tint` is Duv, the distance from a black body's color: green above 0, magenta below."""
+    u, v = (_black_body(kelvin) + _as_double(tint)[..., None] * _toward_green(kelvin)).unbind(-1)
+    return torch.stack([1.5 * u / v, torch.ones_like(u), (2 - u / 2 - 5 * v) / v], -1)
+
+
+def _toward_green(kelvin: float | Tensor) -> Tensor:
+    u, v = (_black_body(_as_double(kelvin) + 1) - _black_body(_as_double(kelvin) - 1)).unbind(-1)
+    return torch.stack([v, -u], -1) / u.hypot(v)[..., None]
+
+
+def _black_body(kelvin: float | Tensor) -> Tensor:
+    """CIE 1960 (u, v), by Krystek (1985)."""
+    powers = _as_double(kelvin)[..., None] ** torch.arange(3)
+    above = powers.new_tensor(
+        [[0.860117757, 1.54118254e-4, 1.28641212e-7], [0.317398726, 4.22806245e-5, 4.20481691e-8]]
+    )
+    below = powers.new_tensor([[1, 8.42420235e-4, 7.08145163e-7], [1, -2.89741816e-5, 1.61456053e-7]])
+    return (powers @ above.T) / (powers @ below.T)
+
+
+def _as_double(values: float | Tensor) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64)
 
 
 class Shot(NamedTuple):
@@ -51,6 +102,7 @@ class Shot(NamedTuple):
 
 
 _WIDTHS = [1] * 8 + [9, 2]
+
 SHOT_PARAMETERS = sum(_WIDTHS)
 
 
@@ -135,3 +187,54 @@ def noise_sequence(repeats: int, device: torch.device) -> Tensor:
     """NumPy keeps the stream of this older generator the same for good, so stored parameters replay."""
     normal = np.random.RandomState(0).standard_normal(NOISE_LENGTH)
     return torch.from_numpy(normal).float().repeat(repeats).to(device)
+
+
+class Lights:
+    """Each image takes two numbers in 0..1. The first picks its shot, and the second its noise."""
+
+    def __init__(self, shots: Tensor) -> None:
+        shot, knots = Shot.unpacked(shots), torch.linspace(0, 1, _TABLE_KNOTS)
+        self._grains = (shot.grain[:, 0] * 255).round().long().tolist()
+        # Red changes fastest, as Pillow and `grid_sample` both have it.
+        lattice = torch.stack(torch.meshgrid(knots, knots, knots, indexing="ij")[::-1]).flatten(2)
+        parts = shot._replace(noise=torch.zeros_like(shot.noise)).packed().split(_SHOTS_AT_ONCE)
+        tables = torch.cat([photographed(lattice.expand(len(part), -1, -1, -1), part) for part in parts])
+        self._tables = tables.clamp(0, 1).flatten(2).mT.contiguous().flatten(1).numpy()
+
+    def on_picture(self, picture: Image.Image, which: float, noise_offset: float) -> Image.Image:
+        """For mode RGB."""
+        number = int(which * len(self._grains))
+        if grain := self._grains[number]:
+            pixels, start = np.asarray(picture), int(noise_offset * NOISE_LENGTH)
+            noise = _noise_levels(grain, 2 + pixels.size // NOISE_LENGTH)[start : start + pixels.size]
+            noisy = noise.reshape(pixels.shape) + pixels
+            picture = Image.fromarray(noisy.clip(0, 255, out=noisy).astype(np.uint8))
+        return picture.filter(ImageFilter.Color3DLUT(_TABLE_KNOTS, self._tables[number]))
+
+    def on_images(self, images: Tensor, draws: Tensor) -> Tensor:
+        """`(N, 3, H, W)`, uint8 or float in 0..1, with draws `(N, 2)`."""
+        if images.dtype != torch.uint8:
+            return self._on_floats(images.float(), draws).to(images.dtype)
+        if not images.is_cpu:
+            return to_uint8(self._on_floats(to_float(images), draws))
+        shifted = np.empty((len(images), *images.shape[2:], 3), np.uint8)
+        for result, pixels, own in zip(shifted, images.numpy(), draws.tolist(), strict=True):
+            picture = Image.merge("RGB", [Image.fromarray(plane) for plane in pixels])
+            result[...] = self.on_picture(picture, *own)
+        return torch.from_numpy(shifted).movedim(-1, 1)
+
+    def _on_floats(self, images: Tensor, draws: Tensor) -> Tensor:
+        numbers = (draws[:, 0].double() * len(self._grains)).long().tolist()
+        grains = torch.tensor([self._grains[number] for number in numbers]) / 255
+        colors = with_grain(images, grains[:, None], draws[:, 1:]).movedim(1, -1)[:, None] * 2 - 1
+        tables = (
+            torch.from_numpy(self._tables[numbers])
+            .to(images.device)
+            .view(-1, _TABLE_KNOTS, _TABLE_KNOTS, _TABLE_KNOTS, 3)
+        )
+        return F.grid_sample(tables.movedim(-1, 1), colors, padding_mode="border", align_corners=True)[:, :, 0]
+
+
+@lru_cache(maxsize=64)
+def _noise_levels(grain: int, repeats: int) -> NDArray[np.int16]:
+    return (grain * noise_sequence(repeats, torch.device("cpu"))).round().short().numpy()

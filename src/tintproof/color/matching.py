@@ -1,5 +1,6 @@
-"""How the light of one set of photos differs from that of another, found without pairs, labels or a model."""
+"""How the light of two sets of photos differs, as a tone curve for each channel. It needs no pairs, labels or model."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,16 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.special import bdtrc, fdtrc
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tintproof.color.curves import Quantiles, curved, fit_curves, identity_curves
-from tintproof.color.pixels import to_float
-from tintproof.color.whitening import OPPONENT
+from tintproof.color.spaces import OPPONENT, to_float
+
+KNOTS = 33  # The usual size of a .cube file. Curves are `(3, KNOTS)`, over evenly spaced levels in 0..1.
+CUBE_SIGNATURE = b"# Written by tintproof calibrate."
+
+_FLARE_OF_A_SET = 0.02  # Added before a logarithm, so that noise in the blacks does not pass for a color.
+# Penalties on how the gain bends and slopes over the levels. Without them, a curve follows what the photos show.
+_STIFFNESS, _FLATNESS = 3.0, 0.1
+
+Quantiles = NDArray[np.float64]  # `(3, count)` in 0..1.
 
 _SAMPLES_ACROSS, _LAYOUT_SIDE = 24, 16
-_FLARE = 0.04
+_FLARE_OF_A_PHOTO = 0.04
 _QUANTILES_OF_A_SET = np.array([0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.995])
 _QUANTILES_OF_A_PHOTO = torch.tensor([0.03, 0.2, 0.5, 0.8, 0.97])
 _NEIGHBORS = 5
@@ -26,6 +35,44 @@ _ROUNDS_OF_CLUSTERING = 5
 # The squared distance between two sets' mean layouts, over the variance within them.
 _OTHER_FRAMING, _OTHER_THINGS = 0.2, 0.5
 _LOOKING_ALIKE = 0.8  # As a correlation between two photos' light and dark.
+
+
+def identity_curves() -> Tensor:
+    return torch.linspace(0, 1, KNOTS).expand(3, -1)
+
+
+def fit_curves(source: Quantiles, target: Quantiles) -> Tensor:
+    """Smooth curves that take the source's quantiles near the target's. Swapping the two gives their inverse."""
+    grid, basis = np.linspace(np.log(_FLARE_OF_A_SET), np.log(1 + _FLARE_OF_A_SET), KNOTS), np.eye(KNOTS)
+    bends, slopes = np.diff(basis, 2, axis=0), np.diff(basis, 1, axis=0)
+    penalty = _STIFFNESS * bends.T @ bends + _FLATNESS * slopes.T @ slopes
+    curves = []
+    for before, after in zip(np.log(source + _FLARE_OF_A_SET), np.log(target + _FLARE_OF_A_SET), strict=True):
+        # The logarithm of the gain, as a function of the level halfway between the two.
+        design = np.stack([np.interp((before + after) / 2, grid, knot) for knot in basis], 1)
+        gains = np.linalg.solve(design.T @ design + penalty, design.T @ (after - before))
+        # Beyond the grid, the gain stays as it is.
+        levels, gains = np.r_[grid[0] - 5, grid, grid[-1] + 5], np.r_[gains[0], gains, gains[-1]]
+        inputs, outputs = (
+            np.maximum.accumulate(np.exp(levels + side * gains / 2) - _FLARE_OF_A_SET) for side in (-1, 1)
+        )
+        curves.append(np.interp(np.linspace(0, 1, KNOTS), inputs, outputs))
+    return torch.tensor(np.array(curves)).float().clamp(0, 1)
+
+
+def curved(images: Tensor, curves: Tensor) -> Tensor:
+    """Images `(N, 3, H, W)` in 0..1 under one set of curves, or under one for each image."""
+    places = images.clamp(0, 1).flatten(2) * (KNOTS - 1)
+    below = places.long().clamp(max=KNOTS - 2)
+    curves = curves.to(images).expand(len(images), 3, KNOTS)
+    return curves.gather(2, below).lerp(curves.gather(2, below + 1), places - below).view(images.shape)
+
+
+def as_cube(curves: Tensor) -> bytes:
+    """A 3D table in Adobe's Cube format, in which red changes fastest."""
+    reds, greens, blues = ([f"{value:.6f}" for value in curve] for curve in curves.tolist())
+    lines = (f"{red} {green} {blue}\n" for blue, green, red in itertools.product(blues, greens, reds))
+    return CUBE_SIGNATURE + f"\nLUT_3D_SIZE {KNOTS}\n{''.join(lines)}".encode()
 
 
 @dataclass(frozen=True)
@@ -229,12 +276,12 @@ def _sampled(images: Tensor) -> Tensor:
 
 def _logarithms(images: Tensor) -> Tensor:
     """`(N, 3, pixels)`, along the opponent axes."""
-    return torch.matmul(OPPONENT.to(images), (images.flatten(2).clamp(min=0) + _FLARE).log())
+    return torch.matmul(OPPONENT.to(images), (images.flatten(2).clamp(min=0) + _FLARE_OF_A_PHOTO).log())
 
 
 def _layouts(thumbnails: Tensor) -> list[Tensor]:
     """Where in a photo its edges lie, and where its colorful parts. No change of light moves either."""
-    gray, colors = thumbnails.mean(1, keepdim=True), (thumbnails + _FLARE).log()
+    gray, colors = thumbnails.mean(1, keepdim=True), (thumbnails + _FLARE_OF_A_PHOTO).log()
     edges = torch.cat([gray.diff(dim=3)[..., 1:, :], gray.diff(dim=2)[..., 1:]], 1).abs()
     colors = colors - colors.mean((2, 3), keepdim=True)
     chroma = (colors - colors.mean(1, keepdim=True)).norm(dim=1, keepdim=True)

@@ -1,15 +1,74 @@
-"""Conversions between sRGB and the spaces in which cameras, people and codecs describe color."""
+"""Pixels and color spaces: 8 bits and floats, linear light, HSV, CIELAB, and how different two colors look."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from tintproof.color.pixels import affine
+# Resampling overshoots 0..1 at sharp edges: a few values by this much, and all together by very little.
+_LARGEST_OVERSHOOT, _MEAN_OVERSHOOT = 0.5, 0.02
+_NEGATIVE_SHARE = 0.25
 
 LINEAR_TO_XYZ = torch.tensor(
     [[0.4124564, 0.3575761, 0.1804375], [0.2126729, 0.7151522, 0.0721750], [0.0193339, 0.1191920, 0.9503041]]
 )
 # The shares of red and blue in a video standard's luma.
 BT601, BT709 = (0.299, 0.114), (0.2126, 0.0722)
+
+# An orthonormal basis of RGB: brightness, red against blue, and green against both.
+_AXES = torch.tensor([[1.0, 1.0, 1.0], [1.0, 0.0, -1.0], [1.0, -2.0, 1.0]])
+OPPONENT = _AXES / _AXES.norm(dim=1, keepdim=True)
+
+_SAMPLED_SIDE = 16
+
+
+def to_float(pixels: Tensor) -> Tensor:
+    return pixels.to(torch.float32, copy=True).div_(255)
+
+
+def to_uint8(images: Tensor) -> Tensor:
+    """Clip, then round. Casting alone would wrap bright values around to dark ones."""
+    return (images.clamp(0, 1) * 255).round_().to(torch.uint8)
+
+
+def all_levels(device: torch.device) -> Tensor:
+    """A gray uint8 image `(1, 3, 1, 256)` with each level once. What becomes of it is a table for `looked_up`."""
+    return torch.arange(256, dtype=torch.uint8, device=device).expand(1, 3, 1, 256)
+
+
+def looked_up(tables: Tensor, pixels: Tensor) -> Tensor:
+    """Replace uint8 `pixels` from one table `(1, 3, 1, 256)`, or from one for each image."""
+    return tables.expand(*pixels.shape[:3], 256).gather(3, pixels.long())
+
+
+def is_in_unit_range(images: Tensor) -> bool:
+    """False for floats in 0..255, and for those that were centered or normalized."""
+    if images.numel() == 0:
+        return True
+    images = images.detach()
+    low, high = map(float, images.aminmax())
+    if low >= 0 and high <= 1:
+        return True
+    if not (low >= -_LARGEST_OVERSHOOT and high <= 1 + _LARGEST_OVERSHOOT):
+        return False
+    below, above = (float(excess.float().relu().mean()) for excess in (-images, images - 1))
+    return below + above <= _MEAN_OVERSHOOT and below <= _NEGATIVE_SHARE * float(images.float().relu().mean()) + 1e-4
+
+
+def affine(images: Tensor, matrix: Tensor, offset: Tensor | float = 0.0) -> Tensor:
+    """Return `matrix @ rgb + offset` at every pixel, unclipped.
+
+    `matrix` is `(..., 3, 3)` and a tensor `offset` is `(..., 3)`, over the images' leading dimensions.
+    """
+    # Not a matmul: autocast and TF32 would lower its precision, and its rounding varies with the batch size.
+    columns = matrix.to(images)[..., None, None].unbind(-3)
+    red, green, blue = images.unsqueeze(-4).unbind(-3)
+    shift = offset.to(images)[..., None, None] if isinstance(offset, Tensor) else offset
+    mixed = columns[0] * red
+    mixed += columns[1] * green
+    mixed += columns[2] * blue
+    mixed += shift
+    return mixed
 
 
 def to_linear(images: Tensor) -> Tensor:
@@ -63,3 +122,34 @@ def chroma_matrix(saturation: Tensor, radians: Tensor) -> Tensor:
     to_ycbcr = ycbcr_matrix(BT601).double()
     matrix: Tensor = torch.linalg.solve(to_ycbcr, turn.cpu().double() @ to_ycbcr).float()
     return matrix
+
+
+def mean_difference(first: Tensor, second: Tensor) -> Tensor:
+    """Each pair of uint8 images' mean CIEDE2000, over a grid of at most 16x16 pixels. About 1 is just visible."""
+    down, across = (math.ceil(side / _SAMPLED_SIDE) for side in first.shape[-2:])
+    one, other = (to_lab(to_float(images[..., ::down, ::across])) for images in (first, second))
+    return ciede2000(one, other).mean((-2, -1))
+
+
+def ciede2000(first: Tensor, second: Tensor) -> Tensor:
+    """From two CIELAB images `(..., 3, H, W)` to `(..., H, W)`. Angles are in degrees."""
+    lightness, a, b = torch.stack([first, second]).unbind(-3)
+    a = a * (1.5 - _vividness(a.hypot(b).mean(0)) / 2)
+    chroma, hue = a.hypot(b), b.atan2(a).rad2deg() % 360
+
+    turn = (hue[1] - hue[0] + 180) % 360 - 180
+    mean_hue = (hue[0] + turn / 2) % 360
+    mean_chroma, from_middle = chroma.mean(0), (lightness.mean(0) - 50) ** 2
+    waves = ((-0.17, 1, -30), (0.24, 2, 0), (0.32, 3, 6), (-0.20, 4, -63))
+    hue_weight = 1 + sum(size * (times * mean_hue + phase).deg2rad().cos() for size, times, phase in waves)
+
+    in_lightness = (lightness[1] - lightness[0]) / (1 + 0.015 * from_middle / (20 + from_middle).sqrt())
+    in_chroma = (chroma[1] - chroma[0]) / (1 + 0.045 * mean_chroma)
+    in_hue = 2 * chroma.prod(0).sqrt() * (turn / 2).deg2rad().sin() / (1 + 0.015 * mean_chroma * hue_weight)
+    blueness = (-(((mean_hue - 275) / 25) ** 2)).exp()
+    rotation = -2 * _vividness(mean_chroma) * (60 * blueness).deg2rad().sin()
+    return torch.sqrt(in_lightness**2 + in_chroma**2 + in_hue**2 + rotation * in_chroma * in_hue)
+
+
+def _vividness(chroma: Tensor) -> Tensor:
+    return torch.sqrt(chroma**7 / (chroma**7 + 25.0**7))

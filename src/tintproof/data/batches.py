@@ -1,10 +1,13 @@
-"""Decodes an image set as it is consumed, so that memory holds two batches and never the set."""
+"""Decodes an image set: as it is consumed, so that memory holds two batches, or once onto the disk for training."""
 
 import os
+import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from io import BufferedRandom
 from itertools import chain, groupby, islice, starmap
 from pathlib import Path
 from typing import TypeVar
@@ -15,9 +18,8 @@ from PIL import Image
 from torch import Tensor
 
 from tintproof.batch import Batch
-from tintproof.color.signatures import signatures_of
-from tintproof.data.imageset import Encoded, Fingerprint, ImageSet
-from tintproof.duplicates import Signatures
+from tintproof.data.imageset import Encoded, Fingerprint, ImageSet, Indices
+from tintproof.duplicates import Signatures, signatures_of
 from tintproof.errors import InputError, UnreadableImage, require_at_least, require_at_most
 from tintproof.options import Running
 from tintproof.runtime.progress import Progress
@@ -114,3 +116,41 @@ def stream_batches(
             start = rows.stop
             pixels.clear()
             yield Batch(stacked, None if labels is None else torch.from_numpy(labels[rows]), images.ids[rows])
+
+
+@dataclass(frozen=True)
+class PixelCache:
+    """Random access to prepared pixels."""
+
+    ids: Sequence[str]
+    labels: Indices | None
+    _file: BufferedRandom
+    _shape: torch.Size
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: Indices) -> Batch:
+        pixels = torch.empty(len(rows), *self._shape, dtype=torch.uint8)
+        for image, row in zip(pixels.numpy(), rows.tolist(), strict=True):
+            self._file.seek(row * image.size)
+            self._file.readinto(image)
+        labels = None if self.labels is None else torch.from_numpy(self.labels[rows])
+        return Batch(pixels, labels, [self.ids[row] for row in rows])
+
+    def signatures(self) -> Signatures:
+        parts = np.array_split(np.arange(len(self)), 1 + len(self) // 64)
+        return np.vstack([signatures_of(self[rows].pixels) for rows in parts])
+
+
+@contextmanager
+def cached_pixels(
+    ids: Sequence[str], labels: Indices | None, images: Iterable[Tensor], folder: Path, progress: Progress
+) -> Iterator[PixelCache]:
+    """The file has no name, so not even a kill leaves it behind. It is closed before its folder is removed."""
+    progress.start("Decoding", len(ids))
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for pixels in images:
+            file.write(pixels.numpy().tobytes())
+            progress.advance()
+        yield PixelCache(ids, labels, file, pixels.shape)

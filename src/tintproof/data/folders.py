@@ -9,8 +9,7 @@ from posixpath import join
 from tintproof.data.decoding import is_image_name
 from tintproof.data.imageset import Encoded, ImageSet, Indices
 from tintproof.data.layout import Layout
-from tintproof.data.source import Source
-from tintproof.data.splits import are_splits, main_splits, role_of
+from tintproof.data.source import Source, are_splits, main_splits, role_of
 from tintproof.data.trees import Folder, Tree
 from tintproof.errors import InputError, some
 

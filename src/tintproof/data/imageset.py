@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -17,11 +17,10 @@ from PIL import Image
 
 from tintproof.color.pictures import UnclearBitDepth, uses_all_16_bits
 from tintproof.data.decoding import decode, opened, read_file
-from tintproof.data.label_sets import SEPARATOR, parts_of
 from tintproof.errors import InputError, UnreadableImage, require_at_least, some
 from tintproof.runtime.randomness import Draws
 from tintproof.tasks.base import LabelKind
-from tintproof.tasks.boxes import COLUMNS
+from tintproof.tasks.detection import COLUMNS
 
 Encoded = Path | bytes | Image.Image
 Indices = NDArray[np.int64]
@@ -30,6 +29,8 @@ Mask = NDArray[np.uint16]
 NO_LABEL = "no label"
 
 _LOOKS_FOR_BIT_DEPTH = 64
+
+SEPARATOR = "\x1f"  # ASCII's unit separator, which no name holds.
 
 
 class Reader(Protocol):
@@ -316,3 +317,23 @@ def _as_text(name: str) -> str:
     """Names go into JSON and parquet, which hold only valid text. A stray byte becomes `%E9`, never a backslash."""
     text = os.fsencode(name).decode(errors="surrogateescape")
     return text if text.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", text)
+
+
+def joined(labels: Iterable[object]) -> str:
+    return SEPARATOR.join(map(str, labels))
+
+
+def parts_of(text: str, delimiter: str = SEPARATOR) -> list[str]:
+    return sorted({part.strip() for part in text.split(delimiter)} - {""})
+
+
+def evident_delimiter(cells: Collection[str]) -> str | None:
+    """One whose parts recur elsewhere. Names hold commas and spaces too, so those parts must also stand alone."""
+    for delimiter in ";|, ":
+        lists = [parts for cell in cells if len(parts := parts_of(cell, delimiter)) > 1]
+        uses = Counter(part for parts in lists for part in parts)
+        recurring = [part for part in uses if uses[part] + (part in cells) > 1]
+        are_names = delimiter in ";|" or (len(lists) > 1 and all(part in cells for part in uses))
+        if len(recurring) > 1 and are_names:
+            return delimiter
+    return None

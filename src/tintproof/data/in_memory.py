@@ -11,12 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from tintproof.color.pictures import upright_rgb
-from tintproof.color.pixels import is_in_unit_range
-from tintproof.data.columns import LABEL_TITLES, plain_title
+from tintproof.color.spaces import is_in_unit_range
 from tintproof.data.decoding import decode
-from tintproof.data.imageset import Encoded, ImageSet, Indices
-from tintproof.data.label_sets import joined
+from tintproof.data.imageset import Encoded, ImageSet, Indices, joined
 from tintproof.data.layout import Layout
+from tintproof.data.tables import LABEL_TITLES, plain_title
 from tintproof.errors import InputError, some
 
 _ITEMS_READ_TWICE = 8

@@ -10,8 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.data.imageset import ImageSet, Indices
-from tintproof.data.label_sets import parts_of
+from tintproof.data.imageset import ImageSet, Indices, parts_of
 from tintproof.errors import InputError, some
 
 LabelOrder = Literal["index", "text", "natural"]

@@ -14,8 +14,7 @@ from PIL import ImageOps
 from tintproof.data.decoding import is_image_name, opened
 from tintproof.data.folders import list_files
 from tintproof.data.imageset import ImageSet, Indices, Mask
-from tintproof.data.source import Source
-from tintproof.data.splits import role_of
+from tintproof.data.source import Source, role_of
 from tintproof.data.trees import Tree
 from tintproof.errors import InputError
 

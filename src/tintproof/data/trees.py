@@ -1,13 +1,26 @@
-"""Files by relative path, whether they lie in a folder or in an archive."""
+"""Files by relative path, in a folder or in an archive. No member of an archive is ever written under its own name."""
 
+import bz2
+import gzip
+import lzma
 import os
+import tarfile
+import threading
+import weakref
+import zipfile
+import zlib
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PurePosixPath
 from posixpath import join
-from typing import NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
+
+from tintproof.errors import InputError, reason
 
 # What operating systems and network drives add: thumbnails, deleted files and snapshots.
 _SYSTEM_FOLDERS = {
@@ -15,6 +28,16 @@ _SYSTEM_FOLDERS = {
     *("@eadir", "@tmp", "@sharebin", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
     *("~snapshot", "network trash folder", "temporary items"),
 }
+
+MOST_MEMBERS = 3_000_000
+MOST_BYTES = 500 * 10**9
+MOST_MEMBER_BYTES = 10**9
+# Images barely compress. Past its first gigabyte, an archive that swells more than this is a bomb or a mistake.
+MOST_SWELLING = 100
+
+_DECOMPRESSORS = {".tar.gz": gzip.open, ".tgz": gzip.open, ".tar.bz2": bz2.open, ".tar.xz": lzma.open}
+TAR_SUFFIXES = (".tar", *_DECOMPRESSORS)
+ARCHIVE_SUFFIXES = (".zip", *TAR_SUFFIXES)
 
 
 class Entries(NamedTuple):
@@ -84,3 +107,146 @@ class Folder(Tree):
 
     def inside(self, folder: str) -> "Folder":
         return Folder(self.source / folder)
+
+
+class Member(NamedTuple):
+    size: int
+    read: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Archive(Tree):
+    source: Path
+    members: Mapping[str, Member]
+    folders: Mapping[str, Entries]
+    root: str = ""
+
+    def entries(self, folder: str = "") -> Entries:
+        return self.folders.get(join(self.root, folder).strip("/"), Entries([], [], Counter()))
+
+    def file(self, path: str) -> bytes:
+        if not self.has_file(path):
+            return b""  # It fails in the decoder, which names it.
+        member = self.members[join(self.root, path)]
+        if member.size > MOST_MEMBER_BYTES:
+            raise InputError(f"{path} in {self.source} is over {MOST_MEMBER_BYTES:,} bytes. Shrink or remove it.")
+        with _reading(self.source):
+            return member.read()
+
+    def has_file(self, path: str) -> bool:
+        return join(self.root, path) in self.members
+
+    def inside(self, folder: str) -> "Archive":
+        return replace(self, root=join(self.root, folder))
+
+
+def open_archive(path: Path) -> Archive:
+    members: dict[str, Member] = {}
+    folders: dict[str, Entries] = defaultdict(lambda: Entries([], [], Counter()))
+    size = 0
+    with _reading(path):
+        listing = _zip_members(path) if path.suffix.lower() == ".zip" else _tar_members(path)
+        for count, (name, member) in enumerate(listing, 1):
+            size += member.size if member else 0
+            _require_within_limits(path, count, size)
+            parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
+            if ".." in parts:
+                raise InputError(f"{path} has a member outside itself ({name}). Pack it again from its top folder.")
+            if parts:
+                _enter(parts, member, members, folders)
+    for entries in folders.values():
+        entries.folders.sort()
+        entries.files.sort()
+    return Archive(path, members, dict(folders))
+
+
+def _enter(
+    parts: tuple[str, ...], member: Member | None, members: dict[str, Member], folders: dict[str, Entries]
+) -> None:
+    """File a member under its folders, or count why it is left out."""
+    folder = ""
+    for part in parts[:-1]:
+        if is_hidden(part):
+            break
+        if join(folder, part) not in folders:
+            folders[folder].folders.append(part)
+        folders.setdefault(folder := join(folder, part), Entries([], [], Counter()))
+    if any(map(is_hidden, parts)):
+        folders[folder].passed_over["hidden"] += 1
+    elif member is None:
+        folders[folder].passed_over["link or device"] += 1
+    else:
+        if (name := "/".join(parts)) in members:
+            folders[folder].passed_over["replaced by a later member"] += 1
+        else:
+            folders[folder].files.append(parts[-1])
+        members[name] = member
+
+
+def _zip_members(path: Path) -> Iterator[tuple[str, Member | None]]:
+    # The count stands at the file's end. ZipFile would first parse every entry.
+    with path.open("rb") as file:
+        if end := zipfile._EndRecData(file):  # type: ignore[attr-defined]
+            _require_within_limits(path, end[zipfile._ECD_ENTRIES_TOTAL], 0)  # type: ignore[attr-defined]
+    archive = zipfile.ZipFile(path)
+    for entry in archive.infolist():
+        if not entry.filename.endswith(("/", "\\")):
+            yield entry.filename, Member(entry.file_size, partial(archive.read, entry))
+
+
+def _tar_members(path: Path) -> Iterator[tuple[str, Member | None]]:
+    plain, seen = _PlainTar(path), dict[str, Member]()
+    with plain.opened() as file, tarfile.open(fileobj=file, mode="r:") as archive:
+        while entry := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep a kilobyte for each.
+            if entry.isreg():
+                seen[entry.name] = Member(entry.size, partial(plain.read, entry.offset_data, entry.size))
+            if not entry.isdir():
+                yield entry.name, seen.get(entry.linkname if entry.islnk() else entry.name)
+        # tarfile takes a cut between two members for the end, which a whole file marks with zeros.
+        if plain.read(archive.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it is cut short")
+
+
+class _PlainTar:
+    """A compressed tar cannot seek, so it is unpacked into one file. That has no name, so no kill leaves it behind."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.RLock()
+        self._unpacked: IO[bytes] | None = None
+        for suffix, decompress in _DECOMPRESSORS.items():
+            if path.name.lower().endswith(suffix):
+                self._unpacked = plain = TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, plain.close)
+                with decompress(path, "rb") as packed:  # type: ignore[operator]
+                    while block := packed.read(2**22):
+                        _require_within_limits(path, 0, plain.tell() + len(block))
+                        plain.write(block)
+
+    @contextmanager
+    def opened(self, offset: int = 0) -> Iterator[IO[bytes]]:
+        with self._lock, nullcontext(self._unpacked) if self._unpacked else self._path.open("rb") as file:
+            file.seek(offset)
+            yield file
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self.opened(offset) as file:
+            return file.read(size)
+
+
+def _require_within_limits(path: Path, members: int, size: int) -> None:
+    if members > MOST_MEMBERS:
+        raise InputError(f"{path} has over {MOST_MEMBERS:,} members. Split it into shards, or unpack it.")
+    if size > MOST_MEMBER_BYTES and size > (most := min(MOST_BYTES, MOST_SWELLING * path.stat().st_size)):
+        most = max(most, MOST_MEMBER_BYTES)
+        raise InputError(f"{path} unpacks to over {most:,} bytes. If you trust it, unpack it and give the folder.")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError) as error:
+        raise InputError(f"{path} is damaged or not an archive ({reason(error)}). Copy it again.") from error
+    except RuntimeError as error:  # A password, or a compression that Python lacks.
+        raise InputError(f"{path} cannot be read ({reason(error)[-80:]}). Unpack it and give the folder.") from error

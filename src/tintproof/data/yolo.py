@@ -13,11 +13,10 @@ import yaml
 from tintproof.data.decoding import is_image_name
 from tintproof.data.folders import find_images, list_files
 from tintproof.data.imageset import ImageSet
-from tintproof.data.source import Source
-from tintproof.data.splits import role_of
+from tintproof.data.source import Source, role_of
 from tintproof.data.trees import Folder, Tree
 from tintproof.errors import InputError, reason
-from tintproof.tasks.boxes import LARGEST_SHARE
+from tintproof.tasks.detection import LARGEST_SHARE
 
 _SUFFIXES = (".yaml", ".yml")
 _SPLIT_NAMES = {"training": "train", "validation": "val", "test": "test"}

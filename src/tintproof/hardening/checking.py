@@ -17,11 +17,11 @@ from tintproof.hardening.threat import Threat
 from tintproof.models.classifier import Classifier
 from tintproof.options import Selection
 from tintproof.report.comparison import Comparison
-from tintproof.report.result import Report
+from tintproof.report.store import Report
 from tintproof.report.wording import points, span
 from tintproof.runtime.progress import Titled
-from tintproof.stats.compare import Change
 from tintproof.stats.limits import Limits, decide
+from tintproof.stats.scores import Change
 
 _TIMINGS = 5
 

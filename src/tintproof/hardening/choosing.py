@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tintproof.attacks.target import TargetModel
+from tintproof.attacks.base import TargetModel
 from tintproof.auditing.audit import default_batch_size
 from tintproof.color.matching import PhotoColors
-from tintproof.color.pixels import to_float
+from tintproof.color.spaces import to_float
 from tintproof.data.batches import stream_batches
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import model_labels
@@ -21,15 +21,13 @@ from tintproof.errors import NoSafeModel
 from tintproof.hardening.fitting import SHARE_LEFT_UNCORRECTED
 from tintproof.hardening.options import Hardening, HardenOptions
 from tintproof.hardening.threat import Strength, Threat
-from tintproof.models.classifier import Classifier
-from tintproof.models.copying import copied
-from tintproof.models.corrector import Corrector
+from tintproof.models.classifier import Classifier, copied
 from tintproof.models.engines import Engine
-from tintproof.models.front_end import FrontEnd
+from tintproof.models.front_ends import Corrector, FrontEnd
 from tintproof.report.wording import points
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.intervals import Design, difference
-from tintproof.stats.ranges import LEADING_SETTINGS
+from tintproof.stats.limits import LEADING_SETTINGS
 from tintproof.tasks import CLASSIFICATION
 from tintproof.training.augment import attacked
 

@@ -14,24 +14,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tintproof.attacks import Attack
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.auditing.probes import probe_gradients
-from tintproof.color.pixels import affine, to_float, to_uint8
-from tintproof.color.whitening import OPPONENT
-from tintproof.data.batches import Prepare
-from tintproof.data.pixel_cache import PixelCache
+from tintproof.auditing.evaluator import probe_gradients
+from tintproof.color.spaces import OPPONENT, affine, to_float, to_uint8
+from tintproof.data.batches import PixelCache, Prepare
 from tintproof.errors import InputError, some
 from tintproof.hardening.options import HardenOptions
 from tintproof.hardening.threat import Threat
-from tintproof.models import corrector
 from tintproof.models.classes import are_everyday_objects
-from tintproof.models.classifier import Classifier
-from tintproof.models.copying import copied
-from tintproof.models.corrector import Corrector
+from tintproof.models.classifier import Classifier, copied
 from tintproof.models.engines import Engine
-from tintproof.models.front_end import FrontEnd
+from tintproof.models.front_ends import CORRECTOR_SIDE, Corrector, FrontEnd, Shield, corrected, thumbnail
 from tintproof.models.preprocessing import Preprocessing
-from tintproof.models.shield import Shield, thumbnail
-from tintproof.runtime.memory import MicroBatches
+from tintproof.runtime.devices import MicroBatches
 from tintproof.runtime.randomness import Draws
 from tintproof.tasks import CLASSIFICATION
 from tintproof.training.augment import move, recolor
@@ -212,7 +206,7 @@ def fit_corrector(
     """It learns to give back the clean pixels, from what the shield makes of the shifted ones."""
 
     def small(images: Tensor) -> Tensor:
-        return thumbnail(images, corrector.SIDE)
+        return thumbnail(images, CORRECTOR_SIDE)
 
     def loss_at(step: Step) -> Tensor:
         with torch.no_grad():
@@ -220,7 +214,7 @@ def fit_corrector(
             pixels = pixels if shield else to_uint8(small(to_float(pixels)))
             shifted = to_float(recolor(pixels, step, recipe, [light]))
             shifted = small(shield(shifted) if shield else shifted)
-        error = corrector.corrected(shifted, *network.correction(shifted)) - small(to_float(pixels))
+        error = corrected(shifted, *network.correction(shifted)) - small(to_float(pixels))
         return error.abs().mean() + _CHROMA_WEIGHT * (error - error.mean(1, keepdim=True)).abs().mean()
 
     trainer.fit("corrector", Objective(network.requires_grad_(True), loss_at), thumbnails, recipe)

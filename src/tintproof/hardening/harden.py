@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from tintproof.attacks.camera import FieldShift
 from tintproof.attacks.ccp import CCPVariable
-from tintproof.attacks.field import FieldShift
-from tintproof.auditing.pairing import class_matches, paired
+from tintproof.auditing.spec import class_matches, paired
 from tintproof.calibrating import OTHER_THINGS, Survey, field_photos
-from tintproof.data.batches import Prepare, fingerprint_of, stream_pixels
+from tintproof.data.batches import PixelCache, Prepare, cached_pixels, fingerprint_of, stream_pixels
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import model_labels
 from tintproof.data.layout import Layout
-from tintproof.data.pixel_cache import PixelCache, cached_pixels
-from tintproof.data.source import Source
-from tintproof.data.sources import Data, open_data
-from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
+from tintproof.data.opening import Data, open_data
+from tintproof.data.source import FOR_EVALUATION, FOR_TRAINING, Source
 from tintproof.errors import InputError, NoSafeModel, differences
 from tintproof.hardening import choosing, fitting
 from tintproof.hardening.checking import Auditor, latency_in_words, require_no_harm
@@ -30,26 +28,21 @@ from tintproof.hardening.options import HardenOptions
 from tintproof.hardening.splits import Splitter
 from tintproof.hardening.threat import Threat
 from tintproof.models.classes import are_everyday_objects
-from tintproof.models.classifier import Classifier
-from tintproof.models.copying import copied
-from tintproof.models.corrector import Corrector
-from tintproof.models.front_end import FrontEnd, shipped_shield
+from tintproof.models.classifier import Classifier, copied
+from tintproof.models.front_ends import Corrector, FrontEnd, shipped_shield
 from tintproof.models.loading import Model, load_model
-from tintproof.models.manifest import AUDITS, MODEL_FOLDER
-from tintproof.models.storing import record_files, write_model
+from tintproof.models.store import AUDITS, MODEL_FOLDER, record_files, write_model
 from tintproof.options import read_options
 from tintproof.report.commands import Keywords, limit_keywords
 from tintproof.report.comparison import Comparison, compare
 from tintproof.report.html import comparison_page, in_a_frame
-from tintproof.report.result import Report
-from tintproof.report.store import COMPARISON_PAGE, REPORT, RUN_FOLDER, load_report, publish_run, run_folder
+from tintproof.report.store import COMPARISON_PAGE, REPORT, RUN_FOLDER, Report, load_report, publish_run, run_folder
 from tintproof.report.summary import improvement
 from tintproof.report.wording import duration, field_lights
 from tintproof.runtime.devices import pick_device
-from tintproof.runtime.files import PathLike, public_name, require_apart
+from tintproof.runtime.files import PathLike, public_name, require_apart, software_versions
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.runtime.ranks import Ranks
-from tintproof.runtime.versions import software_versions
 from tintproof.tasks import CLASSIFICATION
 from tintproof.tasks.base import title_of
 from tintproof.training.augment import describe

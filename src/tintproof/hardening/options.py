@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tintproof.attacks.catalog import Shifts
-from tintproof.data.sources import Data
+from tintproof.data.opening import Data
 from tintproof.errors import InputError, require_at_least
 from tintproof.runtime.files import PathLike
 from tintproof.stats.limits import Share, read_share

@@ -7,8 +7,7 @@ import numpy as np
 
 from tintproof.data.batches import Prepare, signatures_in, without_unreadable
 from tintproof.data.imageset import ImageSet
-from tintproof.data.source import Source
-from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
+from tintproof.data.source import FOR_EVALUATION, FOR_TRAINING, Source
 from tintproof.duplicates import Signatures, among
 from tintproof.errors import InputError
 from tintproof.options import Running, Selection

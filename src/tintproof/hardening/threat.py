@@ -10,16 +10,14 @@ from torch import Tensor
 
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
+from tintproof.attacks.camera import Combined, FieldShift
 from tintproof.attacks.catalog import camera_attacks, rebuilt_attack
-from tintproof.attacks.combined import Combined
-from tintproof.attacks.field import FieldShift
 from tintproof.color.camera import SHOT_PARAMETERS, Shot, draw_shots, photographed, softened
 from tintproof.conditions import EVERYDAY, NEUTRAL, SETTING_OF, SETTINGS, Conditions, read_conditions
 from tintproof.errors import InputError
 from tintproof.hardening.options import HardenOptions
 from tintproof.models.classifier import Classifier
-from tintproof.report.result import Report
-from tintproof.report.store import load_report
+from tintproof.report.store import Report, load_report
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.figures import DECISIVE, name_of

@@ -1,34 +1,37 @@
-"""A model with everything needed to use it right."""
+"""A model, with everything that is needed to use it right."""
 
+import copy
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 
 from tintproof.color.pictures import upright_rgb
-from tintproof.color.pixels import to_float
+from tintproof.color.spaces import to_float
 from tintproof.conditions import Conditions
 from tintproof.duplicates import Signatures
 from tintproof.errors import InputError, reason
 from tintproof.models.architectures import timm_config
-from tintproof.models.callables import CallableNetwork
 from tintproof.models.classes import display_names, spellings, with_wordnet_ids
-from tintproof.models.copying import copied
 from tintproof.models.detections import detections_in
 from tintproof.models.outputs import Outputs, as_logits, embeddings_in, maps_in, scores_in
 from tintproof.models.preprocessing import Preprocessing
-from tintproof.runtime.devices import full_precision
-from tintproof.runtime.memory import is_out_of_memory
+from tintproof.runtime.devices import full_precision, is_out_of_memory
 from tintproof.runtime.randomness import Draws
 from tintproof.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, MultiLabel, Task
-from tintproof.tasks.boxes import SCORE
+from tintproof.tasks.detection import SCORE
 
 _MOST_UNNAMED_CLASSES = 2000
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Classifier(nn.Module):
@@ -223,3 +226,57 @@ class Classifier(nn.Module):
         """A hash of the user's source files that built the network, which may change while its weights stay."""
         files = [path for path in self.sources if path.suffix == ".py" and path.is_file()]
         return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+class CallableNetwork(nn.Module):
+    """Calls a function on normalized CPU tensors `(N, 3, H, W)`. It may return NumPy arrays."""
+
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, images: Tensor) -> Any:
+        return _beside(self.function(images.cpu()), images)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy would duplicate whatever a bound method belongs to, such as a connection."""
+        return type(self)(self.function)
+
+
+def _beside(result: Any, images: Tensor) -> Any:
+    """Every array in the result as a tensor on the images' device."""
+    if isinstance(result, Mapping):
+        return {key: _beside(value, images) for key, value in result.items()}
+    if isinstance(result, tuple | list):
+        return [_beside(value, images) for value in result]
+    if isinstance(result, np.ndarray) and result.dtype.kind in "biuf":
+        result = torch.tensor(result)
+    return result.to(images.dtype).to(images.device) if isinstance(result, Tensor) else result
+
+
+def unwrapped(network: Any) -> nn.Module:
+    """Without DataParallel or torch.compile, which tie a network to certain devices and shapes."""
+    while isinstance(network, nn.DataParallel | DistributedDataParallel) or hasattr(network, "_orig_mod"):
+        network = getattr(network, "_orig_mod", None) or network.module
+    inner: nn.Module = network
+    return inner
+
+
+def copied(module: Module) -> Module:
+    # Pruning and weight_norm keep a computed weight, which deepcopy refuses. Each forward pass computes it anew.
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    computed = {
+        id(value): value.detach().clone() for value in attributes if isinstance(value, Tensor) and value.grad_fn
+    }
+    duplicate = copy.deepcopy(module, computed)
+    for name, part in reversed(list(duplicate.named_modules())):
+        if name and isinstance(part, nn.DataParallel):
+            duplicate.set_submodule(name, part.module)
+    return duplicate
+
+
+def make_pruning_permanent(network: nn.Module) -> None:
+    for part in network.modules():
+        for name, _ in list(part.named_buffers(recurse=False)):
+            if name.endswith("_mask") and hasattr(part, name.removesuffix("mask") + "orig"):
+                prune.remove(part, name.removesuffix("_mask"))

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torchvision.ops import batched_nms, box_convert
 
 from tintproof.errors import InputError, some
-from tintproof.tasks.boxes import CLASS, COLUMNS, LARGEST_SHARE, MOST_BOXES, SCORE
+from tintproof.tasks.detection import CLASS, COLUMNS, LARGEST_SHARE, MOST_BOXES, SCORE
 
 _PARTS = {"boxes": ("box",), "scores": ("score", "conf"), "labels": ("label", "class")}
 # As Ultralytics validates: the least score, the candidates that reach suppression, and the overlap that suppresses.

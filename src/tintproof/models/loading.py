@@ -1,12 +1,17 @@
 """Turns whatever names a model into a Classifier."""
 
 import difflib
+import hashlib
+import importlib
 import os
 import re
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self, get_args
 
 import timm
@@ -14,33 +19,25 @@ import torch
 from torch import Tensor, nn
 
 from tintproof.conditions import Conditions, read_conditions
-from tintproof.errors import InputError, some
+from tintproof.errors import InputError, reason, some
 from tintproof.models import torchvision_models
 from tintproof.models.architectures import CIFAR_ARCHITECTURES, timm_config
-from tintproof.models.callables import CallableNetwork
-from tintproof.models.checkpoints import Checkpoint, read_checkpoint
+from tintproof.models.checkpoints import Checkpoint, load_weights, read_checkpoint
 from tintproof.models.classes import Classes, read_classes
-from tintproof.models.classifier import Classifier
-from tintproof.models.copying import copied, unwrapped
+from tintproof.models.classifier import CallableNetwork, Classifier, copied, unwrapped
 from tintproof.models.detections import are_candidates
-from tintproof.models.factories import call_factory
-from tintproof.models.folder import as_stored, folder_around, read_folder
 from tintproof.models.found import Found
-from tintproof.models.front_end import build_front_end
-from tintproof.models.hub import read_hub_model
-from tintproof.models.manifest import WEIGHTS, read_manifest
+from tintproof.models.front_ends import build_front_end
 from tintproof.models.onnx_models import read_onnx
 from tintproof.models.outputs import Outputs, kind_of
 from tintproof.models.preprocessing import Preprocessing
+from tintproof.models.store import WEIGHTS, as_stored, folder_around, read_folder, read_hub_model, read_manifest
 from tintproof.models.task_choice import Thresholds, require_possible, task_hinted_by, task_named, task_shown_by
 from tintproof.models.tflite_models import read_tflite
 from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights, without_head
-from tintproof.models.transformers_models import describe_transformers, is_transformers_model
-from tintproof.models.weights import load_weights
-from tintproof.models.zero_shot import ZeroShot
-from tintproof.runtime.files import PathLike
+from tintproof.models.transformers_models import ZeroShot, describe_transformers, is_transformers_model
+from tintproof.runtime.files import PathLike, read_toml
 from tintproof.runtime.hub import hub_id
-from tintproof.runtime.reading import read_toml
 from tintproof.tasks import DETECTION, EMBEDDING, MULTI_LABEL, SEGMENTATION
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any]
@@ -327,3 +324,53 @@ def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:
     # TensorFlow's ImageNet models put a background class before the thousand.
     if classifier.classes and len(classifier.classes) == _IMAGENET_CLASSES == scores.shape[1] - 1:
         classifier.classes = ("background", *classifier.classes)
+
+
+def call_factory(spec: str) -> tuple[nn.Module, list[Path]]:
+    """The network, and the user's source files that were read to build it."""
+    place, _, name = spec.rpartition(":")
+    file = Path(place).resolve() if place.endswith(".py") else None
+    try:
+        with _importing_from(file.parent if file else Path.cwd(), forget=bool(file)) as neighbors:
+            module = _run_file(file) if file else importlib.import_module(place)
+            network = getattr(module, name)()
+    except Exception as error:  # The user's code may raise anything.
+        raise InputError(
+            f"The factory {spec} failed ({type(error).__name__}: {reason(error)}). "
+            "Name a function or class that builds the network without arguments."
+        ) from error
+    if not isinstance(network, nn.Module):
+        raise InputError(f"The factory {spec} returned a {type(network).__name__}. It must return an nn.Module.")
+    own = [Path(module.__file__)] if module.__file__ else []
+    return network, sorted({*own, *neighbors}) if file else own
+
+
+def _run_file(file: Path) -> ModuleType:
+    """From its source as it is now, under a name that no other file has."""
+    module = ModuleType(f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+@contextmanager
+def _importing_from(folder: Path, forget: bool) -> Iterator[list[Path]]:
+    """Find modules as `python file.py` would, and list those that came from the folder.
+
+    With `forget`, Python does not keep them, since another folder's `layers.py` is another module.
+    """
+    before, files = set(sys.modules), list[Path]()
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield files
+    finally:
+        sys.path.remove(str(folder))
+        for name in set(sys.modules) - before:
+            file, top = getattr(sys.modules[name], "__file__", None), folder / name.partition(".")[0]
+            places = [file] if isinstance(file, str) else list(vars(sys.modules[name]).get("__path__", ()))
+            if any(Path(place).is_relative_to(top) or Path(place) == top.with_suffix(".py") for place in places):
+                files += [Path(file)] if file else []
+                if forget:
+                    del sys.modules[name]

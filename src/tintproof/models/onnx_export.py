@@ -13,11 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tintproof.errors import InputError, reason, require_extra
-from tintproof.models.callables import CallableNetwork
-from tintproof.models.classifier import Classifier
-from tintproof.models.copying import make_pruning_permanent
+from tintproof.models.classifier import CallableNetwork, Classifier, make_pruning_permanent
 from tintproof.models.loading import Model, load_model
-from tintproof.models.manifest import ONNX
 from tintproof.models.onnx_models import (
     FORMAT_VERSION,
     FRONT_END_ALONE,
@@ -27,6 +24,7 @@ from tintproof.models.onnx_models import (
     without_source_paths,
 )
 from tintproof.models.preprocessing import Preprocessing
+from tintproof.models.store import ONNX
 from tintproof.models.task_choice import stored_task
 from tintproof.models.tflite_models import TfliteNetwork
 from tintproof.runtime.files import PathLike, atomic_file, require_apart, require_replaceable

@@ -1,24 +1,29 @@
-"""ONNX files, run by ONNX Runtime."""
+"""ONNX files, run by ONNX Runtime, and what those from tintproof, Ultralytics and optimum say of themselves."""
 
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+import yaml
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torchvision.ops import box_convert
 
 from tintproof.errors import InputError, reason, require_extra, some
+from tintproof.models.checkpoints import PROCESSOR_CONFIG
 from tintproof.models.found import Found
-from tintproof.models.manifest import PROCESSOR_CONFIG
-from tintproof.models.task_choice import task_named
+from tintproof.models.task_choice import not_yet, task_named
 from tintproof.models.transformers_models import describe_export
-from tintproof.models.ultralytics_exports import UltralyticsExport
-from tintproof.runtime.versions import require_known_format
+from tintproof.runtime.files import require_known_format
+from tintproof.tasks import CLASSIFICATION, DETECTION
+from tintproof.tasks.detection import COLUMNS, SCORE
 
 # The key under which an exported file says how to use it.
 METADATA_KEY, FORMAT_VERSION = "tintproof", 1
@@ -30,6 +35,9 @@ _INPUT_TYPES = {
     "tensor(double)": torch.float64,
     "tensor(uint8)": torch.uint8,
 }
+
+_ULTRALYTICS_TASKS = {"classify": CLASSIFICATION, "detect": DETECTION}
+_OTHER_KINDS = {"segment": "instance segmentation", "obb": "rotated-box"}
 
 
 class OnnxNetwork(nn.Module):
@@ -194,3 +202,45 @@ def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Found:
         is_hardened=stored.get("hardened", False),
         task=task_named(stored["task"], stored.get("thresholds")) if stored.get("task") else None,
     )
+
+
+@dataclass(frozen=True)
+class UltralyticsExport:
+    source: object
+    kind: str | None  # YOLOv5 does not say.
+    classes: list[str]
+    size: list[int] | None
+    is_rtdetr: bool
+    filled_batch: int | None  # Suppression inside a file fills only so many images, even where its batch is free.
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, str], source: object) -> Self | None:
+        if "names" not in metadata or not (metadata.get("author") == "Ultralytics" or "stride" in metadata):
+            return None
+        try:
+            names, size, options = (yaml.safe_load(metadata.get(key, "{}")) for key in ("names", "imgsz", "args"))
+            classes = [str(names[number]) for number in range(len(names))]
+            filled_batch = int(metadata.get("batch", 1)) if options.get("nms") else None
+        except (yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"The metadata of {source} is damaged ({reason(error)}). Export it again.") from error
+        told = f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", "")
+        return cls(source, metadata.get("task"), classes, size or None, "rtdetr" in told, filled_batch)
+
+    def describe(self, network: nn.Module, size: Any) -> Found:
+        """They take RGB in 0..1, and normalize nothing."""
+        if self.kind is not None and self.kind not in _ULTRALYTICS_TASKS:
+            raise not_yet(self.source, _OTHER_KINDS.get(self.kind, self.kind))
+        preprocessing = {"size": self.size or size, "mean": 0, "std": 1} if self.size or size else {"mean": 0, "std": 1}
+        if self.kind == "detect":
+            preprocessing["crop_mode"] = "squash" if self.is_rtdetr else "yolo"
+        return Found(
+            network, preprocessing, self.classes, origin="its metadata", task=_ULTRALYTICS_TASKS.get(str(self.kind))
+        )
+
+    def rows_of(self, queries: Tensor) -> Tensor:
+        """RT-DETR's boxes are centers and sizes. It gives a score and a class for each, or else every class's score."""
+        boxes, rest = box_convert(queries[..., :SCORE], "cxcywh", "xyxy"), queries[..., SCORE:]
+        if queries.shape[2] != COLUMNS or rest[..., 1].frac().any():
+            scores, labels = rest.max(2)
+            rest = torch.stack([scores, labels.to(scores)], 2)
+        return torch.cat([boxes, rest], 2)

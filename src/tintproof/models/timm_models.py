@@ -12,16 +12,14 @@ from torch import nn
 
 from tintproof.errors import InputError, some
 from tintproof.models.architectures import CIFAR_ARCHITECTURES, build_for_weights, build_network, timm_config
-from tintproof.models.checkpoints import Checkpoint, read_checkpoint
+from tintproof.models.checkpoints import Checkpoint, load_weights, read_checkpoint
 from tintproof.models.classes import CIFAR10, imagenet_classes
-from tintproof.models.classifier import Classifier
-from tintproof.models.copying import copied
+from tintproof.models.classifier import Classifier, copied
 from tintproof.models.found import Found
-from tintproof.models.front_end import build_front_end
+from tintproof.models.front_ends import build_front_end
 from tintproof.models.preprocessing import read_size
-from tintproof.models.weights import load_weights
+from tintproof.runtime.files import read_json
 from tintproof.runtime.hub import downloading
-from tintproof.runtime.reading import read_json
 from tintproof.tasks import EMBEDDING
 
 _SETTINGS = {

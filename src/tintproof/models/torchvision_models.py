@@ -12,12 +12,11 @@ from torchvision.models.detection.ssdlite import SSDLiteFeatureExtractorMobileNe
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from tintproof.errors import InputError, reason, some
-from tintproof.models.checkpoints import Checkpoint
+from tintproof.models.checkpoints import Checkpoint, load_weights
 from tintproof.models.classes import imagenet_classes
 from tintproof.models.classifier import Classifier
 from tintproof.models.found import Found
 from tintproof.models.preprocessing import MAX_SIDE
-from tintproof.models.weights import load_weights
 from tintproof.tasks import DETECTION, SEGMENTATION
 
 PREFIX = "torchvision:"

@@ -1,4 +1,4 @@
-"""The paper's pictures, from one audited model and the parameters that its rows store."""
+"""The paper's pictures, from one audited model and its rows, and a chart of what each attack costs."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,21 +9,26 @@ import pyarrow.parquet as pq
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from torch import Tensor
 
 from tintproof.attacks import resolve_attacks
 from tintproof.data.batches import stream_pixels
 from tintproof.data.imageset import ImageSet
 from tintproof.models.preprocessing import Preprocessing
-from tintproof.paper.published import SCHEMES
-from tintproof.paper.study import ADVERSARY
-from tintproof.report.store import ROWS, load_report
+from tintproof.paper.study import ADVERSARY, SCHEMES
+from tintproof.paper.tables import strength
+from tintproof.report.store import ROWS, Report, load_report
 from tintproof.stats.rows import CLEAN
 from tintproof.tasks.base import title_of
 
 _COLUMNS = 6
 _SHOWN = (CLEAN, *SCHEMES, ADVERSARY, "random-pixel")
 _INCHES = 1.5
+
+# Okabe and Ito's colors, with shapes for print.
+_STYLES = (("#0072b2", "o"), ("#d55e00", "s"), ("#009e73", "^"), ("#cc79a7", "D"))
+_ROW_FILL = 0.7
 
 
 class Picture(NamedTuple):
@@ -117,3 +122,34 @@ def _histograms(rows: list[dict[str, Shown]]) -> Figure:
 def _canvas(rows: int, columns: int) -> tuple[Figure, np.ndarray]:
     figure = Figure((columns * _INCHES, rows * _INCHES * 1.1), dpi=110, layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+
+
+def loss_chart(reports: dict[str, Report]) -> Picture:
+    """`reports` are those of the undefended models, by title."""
+    losses = {
+        title: {
+            f"{result.name} {strength(result)}".strip(): (result.relative_drop, *result.relative_drop_ci95)
+            for result in report.attacks.values()
+            if result.relative_drop is not None and result.relative_drop_ci95
+        }
+        for title, report in reports.items()
+    }
+    attacks = list(dict.fromkeys(attack for each in losses.values() for attack in each))
+    figure = Figure((8.5, 1.2 + len(attacks) * (0.22 + 0.06 * len(reports))), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for number, ((title, each), (color, marker)) in enumerate(zip(losses.items(), _STYLES, strict=False)):
+        offset = ((number + 0.5) / len(losses) - 0.5) * _ROW_FILL
+        rows = [attacks.index(attack) + offset for attack in each]
+        values, lows, highs = ([loss[part] for loss in each.values()] for part in range(3))
+        axes.hlines(rows, lows, highs, color=color, linewidth=1.2)
+        axes.plot(values, rows, marker, color=color, markersize=4.5, label=title)
+    for row in range(0, len(attacks), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="#f1f3f6", linewidth=0, zorder=0)
+    axes.set_yticks(range(len(attacks)), attacks)
+    axes.set(xlabel="Share of clean accuracy lost", ylim=(len(attacks) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(axis="x", color="#dfe3e9")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(_STYLES), frameon=False)
+    return Picture("Losses", "What each attack costs the models that have no defense, with 95% intervals", figure)

@@ -1,34 +1,42 @@
-"""The paper's study on one data set: plan, train, audit, publish."""
+"""The paper's study on one data set: plan, estimate the time, train, audit, publish."""
 
+import math
 import re
-from collections.abc import Sequence
+import timeit
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from tintproof.attacks import resolve_attacks
+from tintproof.attacks.base import TargetModel
 from tintproof.auditing.audit import audit
-from tintproof.data.caltech import with_caltechs_splits
+from tintproof.auditing.spec import Plan, full_sample
 from tintproof.data.imageset import ImageSet
-from tintproof.data.sources import Data, open_data
-from tintproof.data.splits import FOR_EVALUATION, FOR_TRAINING
+from tintproof.data.known_sets import with_caltechs_splits
+from tintproof.data.opening import Data, open_data
+from tintproof.data.source import FOR_EVALUATION, FOR_TRAINING
 from tintproof.errors import InputError
+from tintproof.models.architectures import build_network
+from tintproof.models.classifier import Classifier
 from tintproof.models.loading import load_model
-from tintproof.models.timm_models import download_timm
-from tintproof.paper.estimate import estimate_seconds
-from tintproof.paper.figures import pictures
-from tintproof.paper.losses import loss_chart
-from tintproof.paper.pairs import TRAINED, read_pairs
-from tintproof.paper.preface import preface, subset_warning
+from tintproof.models.preprocessing import Preprocessing
+from tintproof.models.timm_models import describe_timm, download_timm
+from tintproof.paper.figures import loss_chart, pictures
 from tintproof.paper.publication import publish
-from tintproof.paper.study import ADVERSARY, DEFENSES, Job, plan_jobs, study
-from tintproof.paper.study_folder import StudyFolder
-from tintproof.paper.tables import tables
+from tintproof.paper.study import ADVERSARY, DEFENSES, Job, StudyFolder, plan_jobs, study
+from tintproof.paper.tables import TRAINED, preface, read_pairs, subset_warning, tables
 from tintproof.report.wording import count, duration
-from tintproof.runtime.devices import pick_device
+from tintproof.runtime.devices import has_native_bfloat16, pick_device
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.progress import SILENT, Progress
+from tintproof.runtime.randomness import seeded_torch
 from tintproof.training.train import train
+
+_MOST_PIXELS_TIMED = {"cpu": 2**18, "other": 2**21}
 
 
 def reproduce(
@@ -156,3 +164,48 @@ def _publish(folder: StudyFolder, dataset: str, budget: str, training: ImageSet,
     if warning := subset_warning(dataset, training):
         results = [replace(table, title=f"{table.title}. {warning}") for table in results]
     return publish(folder.path, preface(dataset, budget, pairs, training), results, drawn)
+
+
+def estimate_seconds(job: Job, training_images: int, test_images: int, device: torch.device) -> float:
+    """Searches are counted at their full budget, and the optimizer's own time is left out."""
+    size = job.recipe.preprocessing.get("size")
+    stepping, answering = _seconds_per_image(job.architecture, size, job.recipe.batch_size, device)
+    copies = 1 if job.defense == "none" else 2
+    seconds = job.recipe.epochs * training_images * copies * stepping
+    model = TargetModel(torch.clone, 1)
+    for attack in resolve_attacks(job.budget.attacks).values():
+        plan = Plan.of(
+            attack, full_sample(attack, min(test_images, job.budget.limit or test_images)), job.budget.trials
+        )
+        passes = plan.passes * max(1, attack.budget(model))
+        seconds += plan.looks[-1] * passes * (stepping if attack.uses_gradients(model) else answering)
+    return seconds
+
+
+@cache
+def _seconds_per_image(architecture: str, size: int | None, batch: int, device: torch.device) -> tuple[float, float]:
+    """For a training step, and for an answer."""
+    with seeded_torch(0, "estimate"):
+        network = build_network(architecture)
+        preprocessing = Preprocessing.resolve(
+            architecture, describe_timm(network).preprocessing, {"size": size} if size else {}
+        )
+        model, bfloat16 = Classifier(network, preprocessing).working_copy(device), has_native_bfloat16(device)
+        most = _MOST_PIXELS_TIMED["cpu" if device.type == "cpu" else "other"] // math.prod(preprocessing.size)
+        count = max(4, min(batch, most))
+        images = torch.rand(count, 3, *preprocessing.size, device=device)
+
+        def step() -> float:
+            (loss := model.train().in_bfloat16(images, bfloat16).mean()).backward()
+            return float(loss.detach())  # Waits for a GPU.
+
+        @torch.no_grad()
+        def answer() -> float:
+            return float(model.eval().in_bfloat16(images, bfloat16).mean())
+
+        return _fastest_call(step) / count, _fastest_call(answer) / count
+
+
+def _fastest_call(work: Callable[[], float]) -> float:
+    """The first calls also pay for choosing kernels and for fresh memory."""
+    return min(timeit.repeat(work, number=1, repeat=3))

@@ -1,15 +1,37 @@
-"""The paper's tables, with measured figures beside the published ones. All figures are in percent."""
+"""The paper's tables, with measured figures beside the published ones, and the sentences that lead them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
-from tintproof.paper.pairs import TRAINED, Pair, Pairs, strength
-from tintproof.paper.published import SCHEMES, published, relative_change
-from tintproof.paper.study import ADVERSARY
-from tintproof.report.schema import AttackResult
-from tintproof.stats.compare import Change
+from tintproof.data.imageset import ImageSet
+from tintproof.errors import typed
+from tintproof.paper.study import (
+    ADVERSARY,
+    DEFENSES,
+    SCHEMES,
+    PublishedRun,
+    StudyFolder,
+    headline,
+    plan_jobs,
+    published,
+    relative_change,
+    study,
+)
+from tintproof.report.comparison import Comparison, compare
+from tintproof.report.schema import AttackResult, Summary
+from tintproof.report.store import Report, load_report
+from tintproof.report.wording import percent
 from tintproof.stats.figures import Accuracy
+from tintproof.stats.scores import Change
+from tintproof.training.train import Defense
+
+FROM_SCRATCH = "(from scratch)"
+TRAINED = {"none": "without a defense", "ccp": "with CCP copies", "adversarial": "with noisy copies"}
+
+_ATTACK = "ccp-variable"
+_NEARLY_ALL = 0.98  # A few unreadable or stray files do not make a subset.
 
 NOT_RUN = "not run"
 
@@ -21,6 +43,83 @@ _COUNTERPARTS = {scheme: scheme for scheme in SCHEMES} | {"random-pixel": "one-p
 _CHANGES = ["Change", "Points", "Points from", "Points to"]
 _OURS = ["Model", "Attack", "Strength", "Accuracy", "95% from", "95% to", "Deviation", "Images", *_CHANGES]
 _THEIRS = ["Published attack", "Published accuracy", "Published deviation", "Published change"]
+
+
+class Pair(NamedTuple):
+    title: str
+    paper: PublishedRun
+    measured: Report | None
+    gains: Comparison | None  # Over the same model without a defense, if both are finished.
+
+
+Pairs = dict[Defense, list[Pair]]
+
+
+def read_pairs(folder: StudyFolder, dataset: str, budget: str) -> Pairs:
+    """From every finished job in the folder, whichever call ran it."""
+    jobs = plan_jobs(dataset, budget)
+    runs = {(job.model, job.defense): folder.run(job) for job in jobs if folder.has_run(job)}
+    from_scratch = folder.started_from_scratch(jobs)
+    pairs: Pairs = {defense: [] for defense in DEFENSES}
+    for name, model in study().datasets[dataset].models.items():
+        title = f"{model.title} {FROM_SCRATCH}" if name in from_scratch else model.title
+        for defense in DEFENSES:
+            run, control = runs.get((name, defense)), runs.get((name, "none"))
+            paper = published()[dataset][model.published_as or name][defense]
+            gains = compare(control, run) if control and run and run != control else None
+            pairs[defense].append(Pair(title, paper, load_report(run) if run else None, gains))
+    return pairs
+
+
+def strength(result: AttackResult) -> str:
+    """What the paper leaves unsaid about the attacks that it compares with."""
+    if levels := result.settings.get("sigma") or result.settings.get("eps"):
+        return f"{typed(levels)}/255"
+    return f"{result.search.budget:,} queries" if result.search else ""
+
+
+def preface(dataset: str, budget: str, pairs: Pairs, training: ImageSet) -> Summary:
+    described, (drop, gain) = study().datasets[dataset], headline()
+    details = [
+        *(line for defense in pairs for pair in pairs[defense] for line in _outcome(pair, TRAINED[defense])),
+        f"Ours trained on {len(training):,} images in {len(training.present_classes)} classes. "
+        f"The whole training set has {described.images[0]:,} in {described.classes}.",
+        *_about_missing_weights(pairs),
+        *study().budgets[budget].remarks,
+        *described.remarks,
+        "The paper gives no code or strength for its one-pixel and adversarial attacks. They stand beside our "
+        "random pixel and our noise, which they resemble, and the real searches are listed too.",
+        f"Over its nine models, the paper's own tables give a mean drop of {drop:.1f}% under CCP, and a mean gain "
+        f"of {gain:.1f}% from training with it. Both are relative.",
+    ]
+    closing = "Accuracies are in percent, with 95% intervals. Tables and figures are numbered as in the paper."
+    subject = f"a subset of {described.title}" if subset_warning(dataset, training) else described.title
+    return Summary("unclear", f"The CCP study on {subject}, at the {budget} budget", details, closing)
+
+
+def subset_warning(dataset: str, training: ImageSet) -> str | None:
+    described, classes = study().datasets[dataset], len(training.present_classes)
+    if classes >= described.classes and len(training) >= _NEARLY_ALL * described.images[0]:
+        return None
+    return (
+        f"Measured on a subset ({classes} of {described.classes} classes, {len(training):,} training images), "
+        "so the figures cannot be compared with the paper's"
+    )
+
+
+def _about_missing_weights(pairs: Pairs) -> Iterator[str]:
+    if any(pair.title.endswith(FROM_SCRATCH) for pair in pairs["none"]):
+        yield f"The models marked {FROM_SCRATCH} should start from ImageNet weights, which could not be fetched."
+
+
+def _outcome(pair: Pair, trained: str) -> Iterator[str]:
+    if report := pair.measured:
+        clean, attacked = (percent(each.accuracy or 0) for each in (report.clean, report.attacks[_ATTACK]))
+        yield (
+            f"{pair.title} {trained} scores {clean} clean and {attacked} under CCP. "
+            f"Published: {pair.paper.clean:.1f}% and {pair.paper.attacks[_ATTACK].mean:.1f}%."
+        )
+        yield from (f"Its audit is in doubt: {finding.message}" for finding in report.findings if finding.serious)
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,15 @@ import numpy as np
 from tintproof.errors import InputError
 from tintproof.report import wording
 from tintproof.report.html import comparison_page, in_a_frame
-from tintproof.report.result import Report
 from tintproof.report.schema import AttackResult, Changes, Figures, Retest
-from tintproof.report.store import load_report, open_rows, published_ids
+from tintproof.report.store import Report, load_report, open_rows, published_ids
 from tintproof.report.summary import summary_of_change
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.text import plain
-from tintproof.stats.compare import change_between, changes_by_class, paired, worst_against_worst
 from tintproof.stats.figures import DECISIVE, conditions_in
 from tintproof.stats.intervals import Indices, rate
-from tintproof.stats.outcomes import Outcomes
-from tintproof.stats.rows import Rows
+from tintproof.stats.rows import Outcomes, Rows
+from tintproof.stats.scores import change_between, changes_by_class, paired, worst_against_worst
 from tintproof.tasks import TASKS
 
 _MOST_RETESTS = 6

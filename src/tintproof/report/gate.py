@@ -11,15 +11,14 @@ from rich.table import Table
 from tintproof.conditions import ConditionsChoice, read_conditions
 from tintproof.errors import InputError
 from tintproof.report.comparison import compare
-from tintproof.report.result import Report
-from tintproof.report.store import load_report, require_own_rows
+from tintproof.report.store import Report, load_report, require_own_rows
 from tintproof.report.terminal import finding_lines
 from tintproof.report.verdict import judged, uncleared_in_words
 from tintproof.report.wording import count, points, span
 from tintproof.runtime.files import PathLike, public_name
 from tintproof.runtime.text import plain
-from tintproof.stats.compare import Change
 from tintproof.stats.limits import Check, Decision, LimitChoice, Limits, Share, read_share
+from tintproof.stats.scores import Change
 
 DEFAULT_REGRESSION = 0.02
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, computed_field, model_validator
 
 from tintproof.conditions import Conditions, Range
-from tintproof.stats.compare import Change
 from tintproof.stats.figures import (
     DECISIVE,
     MEAN,
@@ -24,6 +23,7 @@ from tintproof.stats.figures import (
     name_of,
 )
 from tintproof.stats.limits import Limits, decide
+from tintproof.stats.scores import Change
 from tintproof.tasks import TASKS
 
 Jpeg = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]  # In base64.

@@ -3,8 +3,8 @@
 from tintproof.report.schema import Changes, Figures, Summary, Tone
 from tintproof.report.verdict import worst_condition
 from tintproof.report.wording import count, listed, percent, points, span, under
-from tintproof.stats.compare import Change
 from tintproof.stats.figures import MEAN
+from tintproof.stats.scores import Change
 
 _MOST_NAMED = 3
 

@@ -9,14 +9,13 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tintproof.report.portraits import along_sweeps
 from tintproof.report.schema import Changes, Figures, Step, Verdict
 from tintproof.report.summary import summary_of_change
-from tintproof.report.verdict import tone_of
+from tintproof.report.verdict import along_sweeps, tone_of
 from tintproof.report.wording import capitalized, percent, points, span
 from tintproof.runtime.text import Unwrapped, plain
-from tintproof.stats.compare import Change
 from tintproof.stats.figures import DECISIVE, Condition, Finding, Interval, Scope
+from tintproof.stats.scores import Change
 
 _COLORS = {"good": "green", "unclear": "yellow", "bad": "red"}
 _MOST_CLASSES, _MOST_IN_BRIEF, _LONGEST_LINE = 10, 16, 360

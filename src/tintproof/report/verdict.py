@@ -6,12 +6,19 @@ from typing import get_args
 from tintproof.conditions import PRESETS, SETTING_OF, Conditions
 from tintproof.report import field, wording
 from tintproof.report.commands import NextCommands
-from tintproof.report.portraits import about_a_handful
-from tintproof.report.schema import AttackResult, Figures, Tone, Verdict
+from tintproof.report.schema import AttackResult, Figures, Portrait, Step, Tone, Verdict
 from tintproof.report.wording import count, percent, points, span
-from tintproof.stats.figures import MEAN, Condition, Finding, Interval, Measured, Scope, Scores, conditions_in
-from tintproof.stats.limits import Check, Decision, Limits, outcome_of
-from tintproof.stats.ranges import LEADING_SETTINGS, WorkingRange, departures, working_range
+from tintproof.stats.figures import DECISIVE, MEAN, Condition, Finding, Interval, Measured, Scope, Scores, conditions_in
+from tintproof.stats.limits import (
+    LEADING_SETTINGS,
+    Check,
+    Decision,
+    Limits,
+    WorkingRange,
+    departures,
+    outcome_of,
+    working_range,
+)
 from tintproof.tasks import TASKS
 
 Results = Mapping[str, AttackResult]
@@ -314,3 +321,46 @@ def _surest(results: Results) -> Condition | None:
     """By the interval's lower end. The largest estimate is often just the noisiest."""
     worst_of_each = (Condition.worst_of(key, result) for key, result in results.items())
     return max((each for each in worst_of_each if each.is_telling), key=lambda each: each.harm[1][0], default=None)
+
+
+def about_a_handful(report: Figures, verdict: Verdict) -> Verdict:
+    details, flips = [], 0
+    for portrait in report.portraits:
+        before = f"{portrait.image_id}: {portrait.clean.prediction} ({portrait.clean.confidence:.0%})"
+        if step := mildest_flip(report, portrait):
+            details.append(f"{before} becomes {step.prediction} ({step.confidence:.0%}) {under_step(report, step)}.")
+            flips += 1
+        else:
+            details.append(f"{before} stays.")
+    headline = f"A color shift changes the answer on {flips} of {count(len(details), 'image')}."
+    advice = "So few images show what can happen, and not how often. For a verdict, audit a few hundred."
+    return Verdict(outcome=verdict.outcome, headline=headline, details=details, advice=advice)
+
+
+def mildest_flip(report: Figures, portrait: Portrait) -> Step | None:
+    """By the change in color, among what light and cameras do if any of that was tested."""
+    everyday = [step for step in portrait.steps if report.attacks[step.attack].scope in DECISIVE]
+    changed = (step for step in everyday or portrait.steps if step.changed)
+    return min(changed, key=lambda step: step.delta_e, default=None)
+
+
+def under_step(report: Figures, step: Step) -> str:
+    result = report.attacks[step.attack]
+    levels = [level for level in result.sweep.levels if level.label == step.strength] if result.sweep else []
+    return wording.under_level(step.attack, result.name, levels[0] if levels else None)
+
+
+def along_sweeps(report: Figures, portrait: Portrait) -> dict[str, list[Step]]:
+    """Each attack's steps. A map of two settings is cut down to its first, and to the mildest flip."""
+    rows, mildest = {}, mildest_flip(report, portrait)
+    for key, result in report.within(*get_args(Scope)).items():
+        off_the_line = set()
+        if sweep := result.sweep:
+            others = list(sweep.neutral.items())[1:]
+            off_the_line = {
+                each.label for each in sweep.levels if any(each.position[name] != at for name, at in others)
+            }
+        steps = [step for step in portrait.steps if step.attack == key]
+        on_the_line = [step for step in steps if step.strength not in off_the_line]
+        rows[key] = [step for step in steps if step in on_the_line or step is mildest] if on_the_line else steps
+    return rows

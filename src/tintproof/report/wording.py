@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tintproof.conditions import DAYLIGHT, Range
 from tintproof.report.schema import FieldLight, PhysicalShift
 from tintproof.stats.figures import MEAN, Condition, Interval, LevelScores, name_of
-from tintproof.stats.ranges import LEADING_SETTINGS
+from tintproof.stats.limits import LEADING_SETTINGS
 
 _MOST_LISTED = 3
 # Each is the name for light up to that temperature.

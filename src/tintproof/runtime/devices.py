@@ -1,13 +1,16 @@
-"""Where the arithmetic runs, and at what precision."""
+"""Where the arithmetic runs, at what precision, and in how large parts."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
 from tintproof.errors import InputError, reason
+
+Result = TypeVar("Result")
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -68,3 +71,36 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
     finally:
         set_flags(cudnn_tf32, matmul_precision, precisions)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch raises a RuntimeError for it, whose words depend on the device."""
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(each in str(error) for each in words)
+
+
+@dataclass
+class MicroBatches:
+    """How many images go through a model at once. It only ever falls."""
+
+    size: int
+
+    def map(self, work: Callable[[slice], Result], count: int) -> list[Result]:
+        """Call `work` on slices that cover `count` images. It must have no effect when it fails."""
+        results, start = [], 0
+        while start < count:
+            end = min(count, start + self.size)
+            try:
+                results.append(work(slice(start, end)))
+                start = end
+            except RuntimeError as error:
+                self.halve(end - start, error)
+        return results
+
+    def halve(self, tried: int, error: RuntimeError, least: int = 1) -> None:
+        """Raise `error` again, unless it is a lack of memory that fewer images could mend."""
+        if not is_out_of_memory(error):
+            raise error
+        if tried // 2 < least:
+            raise InputError("Memory ran out even with the smallest batch. Free some, or use --device cpu.") from error
+        self.size = tried // 2

@@ -1,16 +1,25 @@
-"""Single files: written whole or not at all, and never over an input or a file of the user's."""
+"""Single files: read with one clear error, and written whole or not at all, never over a file of the user's."""
 
+import json
 import os
+import platform
 import re
+import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any, TypeVar
 
-from tintproof.errors import InputError
+from pydantic import BaseModel, ValidationError
+
+from tintproof.errors import InputError, reason
 
 PathLike = str | os.PathLike[str]
 
 _SIGNED_WITHIN_BYTES = 2**16
+
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 @contextmanager
@@ -73,3 +82,38 @@ def require_apart(out: Path, *sources: PathLike) -> None:
 def public_name(name: object) -> str:
     """The name of a model or of data without the folders that lead to it, for whatever may be published."""
     return re.split(r"[/\\]", str(name).rstrip("/\\"))[-1]
+
+
+def read_json(path: Path, remedy: str = "Restore it.") -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({reason(error)}). {remedy}") from error
+
+
+def read_stored(path: Path, kind: type[Stored], remedy: str = "Restore it.", newest: int = 1) -> Stored:
+    """Read a JSON file of ours, whose format has a version of at most `newest`."""
+    stored = read_json(path, remedy)
+    require_known_format(path, stored.get("format_version", stored.get("schema_version")), newest)
+    try:
+        return kind.model_validate(stored)
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged ({reason(error)}). {remedy}") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({reason(error)}). Give a TOML file in UTF-8.") from error
+
+
+def software_versions() -> dict[str, str]:
+    packages = ("tintproof", "torch", "torchvision", "timm", "numpy", "pillow")
+    return {**{package: version(package) for package in packages}, "python": platform.python_version()}
+
+
+def require_known_format(path: Path, stored: object, newest: int) -> None:
+    """A version that is no number is damage, which the format's own reader reports."""
+    if isinstance(stored, int) and stored > newest:
+        raise InputError(f"{path} has format {stored}, from a newer tintproof. Upgrade to open it.")

@@ -15,8 +15,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from tintproof.errors import InputError, some
-from tintproof.runtime.files import atomic_file, flush_to_disk, in_the_way
-from tintproof.runtime.reading import read_stored
+from tintproof.runtime.files import atomic_file, flush_to_disk, in_the_way, read_stored
 
 _WORK, _LOCK = ".tintproof-draft", ".tintproof-lock"
 _DRAFT, _PLAN = f"{_WORK}/files", f"{_WORK}/plan.json"

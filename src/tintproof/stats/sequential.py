@@ -17,10 +17,8 @@ import pyarrow.compute as pc
 from tintproof.errors import InputError
 from tintproof.stats.figures import DECISIVE, AttackSpec, Condition, Measured, conditions_in
 from tintproof.stats.intervals import Estimate, Indices, rate
-from tintproof.stats.limits import Limits, Share, outcome_of, read_share
-from tintproof.stats.outcomes import Outcomes
-from tintproof.stats.ranges import working_range
-from tintproof.stats.rows import CLEAN, Rows
+from tintproof.stats.limits import Limits, Share, outcome_of, read_share, working_range
+from tintproof.stats.rows import CLEAN, Outcomes, Rows
 from tintproof.stats.scores import Scorer
 from tintproof.tasks import Task
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tintproof.attacks import Attack, resolve_attacks
+from tintproof.attacks.base import TargetModel
 from tintproof.attacks.catalog import AttackChoice
-from tintproof.attacks.target import TargetModel
-from tintproof.color.pixels import to_float, to_uint8
+from tintproof.color.spaces import to_float, to_uint8
 from tintproof.errors import InputError
 from tintproof.runtime.randomness import Draws
 from tintproof.training.loop import Step

@@ -12,9 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tintproof.errors import InputError, differences, reason
-from tintproof.runtime.files import atomic_file, draft_of, in_the_way, is_signed
+from tintproof.runtime.files import atomic_file, draft_of, in_the_way, is_signed, require_known_format
 from tintproof.runtime.ranks import Ranks
-from tintproof.runtime.versions import require_known_format
 
 FORMAT_VERSION = 2
 FOLDER = ".checkpoints"

@@ -10,18 +10,15 @@ from torch import Tensor, nn
 from torchvision.ops import StochasticDepth
 
 from tintproof.attacks import Attack
-from tintproof.attacks.target import TargetModel
-from tintproof.color.pixels import to_float
-from tintproof.data.pixel_cache import PixelCache
+from tintproof.attacks.base import TargetModel
+from tintproof.color.spaces import to_float
+from tintproof.data.batches import PixelCache
 from tintproof.errors import InputError, some
-from tintproof.models.classifier import Classifier
-from tintproof.models.copying import copied
-from tintproof.runtime.devices import has_native_bfloat16
-from tintproof.runtime.memory import is_out_of_memory
+from tintproof.models.classifier import Classifier, copied
+from tintproof.runtime.devices import has_native_bfloat16, is_out_of_memory
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.training.augment import move, recolor, shrink
-from tintproof.training.loop import Objective, Step, Trainer
-from tintproof.training.optimizers import SHIELD
+from tintproof.training.loop import SHIELD, Objective, Step, Trainer
 from tintproof.training.recipe import Recipe
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

@@ -8,8 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tintproof.errors import InputError, reason
 from tintproof.options import MOST_IN_A_BATCH
-from tintproof.runtime.files import PathLike
-from tintproof.runtime.reading import read_toml
+from tintproof.runtime.files import PathLike, read_toml
 
 RECIPES = Path(__file__).parent / "recipes"
 MOST_EPOCHS = 100_000

@@ -11,29 +11,25 @@ import torch
 from torch import nn
 
 from tintproof.attacks.catalog import AttackChoice
-from tintproof.color.pixels import to_float
-from tintproof.data.batches import fingerprint_of, stream_pixels, without_unreadable
+from tintproof.color.spaces import to_float
+from tintproof.data.batches import PixelCache, cached_pixels, fingerprint_of, stream_pixels, without_unreadable
 from tintproof.data.labels import LabelRules, match_names, model_labels
-from tintproof.data.pixel_cache import PixelCache, cached_pixels
-from tintproof.data.sources import Data, open_data
-from tintproof.data.splits import FOR_TRAINING
+from tintproof.data.opening import Data, open_data
+from tintproof.data.source import FOR_TRAINING
 from tintproof.errors import InputError
-from tintproof.models.architectures import build_network
+from tintproof.models.architectures import QuickNet, build_network
 from tintproof.models.classes import are_everyday_objects, spellings
 from tintproof.models.classifier import Classifier
-from tintproof.models.front_end import shipped_shield
+from tintproof.models.front_ends import shipped_shield
 from tintproof.models.loading import PreprocessingChoice
-from tintproof.models.manifest import MODEL_FOLDER
 from tintproof.models.preprocessing import Preprocessing
-from tintproof.models.quicknet import QuickNet
-from tintproof.models.storing import write_model
+from tintproof.models.store import MODEL_FOLDER, write_model
 from tintproof.models.timm_models import describe_timm, download_timm
 from tintproof.options import Running, Selection, read_options
 from tintproof.runtime.devices import pick_device
-from tintproof.runtime.files import PathLike, require_apart
+from tintproof.runtime.files import PathLike, require_apart, software_versions
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.runtime.ranks import Ranks
-from tintproof.runtime.versions import software_versions
 from tintproof.training.augment import describe, training_attacks
 from tintproof.training.checkpoint import Checkpoints
 from tintproof.training.loop import Trainer

@@ -12,27 +12,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from tintproof.data.archives import ARCHIVE_SUFFIXES, TAR_SUFFIXES, open_archive
-from tintproof.data.caltech import open_caltech
-from tintproof.data.cifar import open_cifar
-from tintproof.data.coco import open_coco, open_coco_file
+from tintproof.data.boxes import open_coco, open_coco_file, open_voc
 from tintproof.data.decoding import is_image_name
-from tintproof.data.downloads import DOWNLOADS, fetch
 from tintproof.data.folders import only_wrapper, open_folders, open_single_image
-from tintproof.data.hub import open_hub_data
 from tintproof.data.imageset import ImageSet
 from tintproof.data.in_memory import list_in_memory
+from tintproof.data.known_sets import DOWNLOADS, fetch, open_caltech, open_cifar, open_tiny_imagenet
 from tintproof.data.layout import Format, Layout
 from tintproof.data.manifests import open_labeled_folder, open_manifest
 from tintproof.data.masks import open_masks
-from tintproof.data.parquet import holds_images, open_parquet
-from tintproof.data.source import Source
-from tintproof.data.splits import FOR_EVALUATION, are_splits, shards_by_split
+from tintproof.data.shards import holds_images, is_shard, list_shards, open_hub_data, open_parquet
+from tintproof.data.source import FOR_EVALUATION, Source, are_splits, shards_by_split
 from tintproof.data.tables import TABLE_SUFFIXES
-from tintproof.data.tiny_imagenet import open_tiny_imagenet
-from tintproof.data.trees import Folder, Tree, is_hidden
-from tintproof.data.voc import open_voc
-from tintproof.data.webdataset import is_shard, list_shards
+from tintproof.data.trees import ARCHIVE_SUFFIXES, TAR_SUFFIXES, Folder, Tree, is_hidden, open_archive
 from tintproof.data.yolo import open_yolo, open_yolo_file
 from tintproof.errors import InputError, some
 from tintproof.runtime.files import PathLike

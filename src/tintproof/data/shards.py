@@ -1,28 +1,37 @@
-"""Parquet files as the Hugging Face hub lays them out."""
+"""Data sets in shards: parquet files, here or on the Hugging Face hub, and WebDataset's tar files."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from posixpath import join, split
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tintproof.data.columns import LABEL_TITLES, Column, Meanings, interpret, plain_title
-from tintproof.data.imageset import ImageSet, Indices, rows_within
-from tintproof.data.label_sets import SEPARATOR, joined, parts_of
+from tintproof.data.decoding import is_image_name
+from tintproof.data.imageset import SEPARATOR, Encoded, ImageSet, Indices, joined, parts_of, rows_within
 from tintproof.data.layout import Layout
-from tintproof.data.source import Source
-from tintproof.data.splits import role_of
-from tintproof.data.tables import listed_labels
+from tintproof.data.source import Source, role_of, shards_by_split
+from tintproof.data.tables import LABEL_TITLES, Column, Meanings, interpret, listed_labels, plain_title
+from tintproof.data.trees import Archive
 from tintproof.errors import InputError, reason, some
+from tintproof.runtime.hub import downloading
+from tintproof.runtime.output_folders import files_under
 
 _ROWS_PER_READ = 64
 _IMAGE_TITLE = re.compile("image|img|jpe?g|png|photo|bytes", re.IGNORECASE)
+
+# Where the hub keeps its own parquet copy of a set that was uploaded in another format.
+_CONVERTED = "refs/convert/parquet"
+
+_LABEL_KEYS = ("label", "cls", "class", "category", "target")
 
 
 def open_parquet(source: object, shards: Mapping[str, Sequence[Path]], layout: Layout) -> Source:
@@ -40,7 +49,7 @@ def list_parquet(source: object, files: Sequence[Path], name: str, layout: Layou
     if not count:
         raise InputError(f"{source} has no rows in its {name} split. Choose another with --split.")
     schema = _schema(files[0])
-    reader = partial(_read, files, _image_column(files[0], schema, layout))
+    reader = partial(_read_parquet, files, _image_column(files[0], schema, layout))
     form = f"parquet, labels from '{meanings.label_title}'" if meanings.labels else "parquet"
     images = ImageSet.of(source, form, only or name, [f"{name}/{row}" for row in range(count)], reader)
     rows = np.flatnonzero(np.equal(meanings.splits, only)) if only and meanings.splits else np.arange(count)
@@ -114,7 +123,7 @@ def _image_column(path: Path, schema: pa.Schema, layout: Layout) -> str:
     return candidates[0]
 
 
-def _read(files: Sequence[Path], column: str, rows: Indices) -> Iterator[bytes]:
+def _read_parquet(files: Sequence[Path], column: str, rows: Indices) -> Iterator[bytes]:
     start = 0
     for path in files:
         with _opened(path) as file:
@@ -142,3 +151,107 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
             yield file
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is not readable parquet ({reason(error)}). Copy it again.") from error
+
+
+def open_hub_data(repository: str, config: str | None, layout: Layout) -> Source:
+    revision = None
+    if not (files := _parquet_files(repository, revision)):
+        revision = _CONVERTED
+        files = _parquet_files(repository, revision)
+    shards = shards_by_split(repository, _of_one_config(repository, files, config))
+
+    def list_split(split: str | None) -> ImageSet:
+        if split is None:
+            raise InputError(f"{repository} has no parquet files. Download it yourself and give the folder.")
+        with downloading(repository):
+            paths = [
+                Path(huggingface_hub.hf_hub_download(repository, str(file), repo_type="dataset", revision=revision))
+                for file in shards[split]
+            ]
+        return list_parquet(repository, paths, split, layout)
+
+    return Source(repository, shards, list_split)
+
+
+def _parquet_files(repository: str, revision: str | None) -> list[PurePosixPath]:
+    with downloading(repository):
+        if not huggingface_hub.is_offline_mode():
+            names = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=revision)
+        else:
+            names = _cached_files(repository, revision)
+    return [PurePosixPath(name) for name in sorted(names) if name.endswith(".parquet")]
+
+
+def _cached_files(repository: str, revision: str | None) -> list[str]:
+    """With the missing shards of any split that is only partly there, so that it is refused and not cut short."""
+    folder = huggingface_hub.snapshot_download(
+        repository, repo_type="dataset", revision=revision, local_files_only=True
+    )
+    names = set(files_under(Path(folder)))
+    for shard in filter(None, [re.fullmatch(r"(.*-)(\d+)(-of-(\d+)\.parquet)", name) for name in names]):
+        names.update(f"{shard[1]}{number:0{len(shard[2])}}{shard[3]}" for number in range(int(shard[4])))
+    return list(names)
+
+
+def _of_one_config(repository: str, files: list[PurePosixPath], wanted: str | None) -> list[PurePosixPath]:
+    """A config is a folder that holds the files of each split, or a folder for each."""
+
+    def config_of(file: PurePosixPath) -> str:
+        is_split = role_of(file.parent.name) or file.stem.isdecimal()
+        return (file.parent.parent if is_split else file.parent).name
+
+    configs = sorted({*map(config_of, files)})
+    if wanted not in configs and (wanted or len(configs) > 1):
+        raise InputError(f"{repository} has the configs {some(configs, 8)}. Name one, as in {repository}:{configs[0]}")
+    return [file for file in files if not wanted or config_of(file) == wanted]
+
+
+def is_shard(archive: Archive) -> bool:
+    """JSON beside images in class folders is only their metadata."""
+    images = {_sample_key(path) for path in archive.members if is_image_name(path)}
+    sidecars = [path for path in archive.members if path.endswith((".cls", ".json")) and _sample_key(path) in images]
+    return any(path.endswith(".cls") or "/" not in path for path in sidecars)
+
+
+def list_shards(source: Path, shards: Sequence[Archive], split_name: str | None, layout: Layout) -> ImageSet:
+    passed_over: Counter[str] = Counter()
+    samples, labels = [], []
+    for shard in shards:
+        paths = list(shard.walk("", passed_over))
+        images = {path: _sample_key(path) for path in paths if is_image_name(path)}
+        keys = Counter(images.values())
+        if twice := [key for key, count in keys.items() if count > 1]:
+            raise InputError(f"{shard.source} has several images for the sample '{twice[0]}'. Keep one for each.")
+        passed_over += Counter({"not an image file": sum(_sample_key(path) not in keys for path in paths)})
+        samples += [(shard, path) for path in images]
+        labels += [
+            _sample_label(shard, key, layout.label_column) if layout.labeled else None for key in images.values()
+        ]
+    if not samples:
+        raise InputError(f"{source} holds no images. Give shards whose samples have a .jpg or .png file.")
+
+    def read(rows: Indices) -> Iterator[Encoded]:
+        return (shard.file(path) for shard, path in (samples[row] for row in rows))
+
+    ids = [f"{shard.source.name}/{path}" for shard, path in samples]
+    return ImageSet.of(source, "WebDataset", split_name, ids, read, passed_over).with_labels(labels)
+
+
+def _sample_key(path: str) -> str:
+    folder, name = split(path)
+    return join(folder, name.partition(".")[0])
+
+
+def _sample_label(shard: Archive, key: str, label_key: str | None) -> str | None:
+    label = None
+    try:
+        if f"{key}.cls" in shard.members and not label_key:
+            label = shard.read(f"{key}.cls").decode("utf-8-sig").strip()
+        elif f"{key}.json" in shard.members:
+            fields = json.loads(shard.read(f"{key}.json"))
+            label = next((fields[name] for name in ([label_key] if label_key else _LABEL_KEYS) if name in fields), None)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The label of {key} in {shard.source} is damaged ({reason(error)}). Mend it.") from error
+    if isinstance(label, list | dict):
+        (label,) = listed_labels(shard.source, f"{key}.json", [label])
+    return None if label in (None, "", -1, "-1") else str(label)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from torch import Tensor
 
-from tintproof.color.pixels import affine, is_in_unit_range, to_float, to_uint8
+from tintproof.color.spaces import affine, is_in_unit_range, to_float, to_uint8
 from tintproof.errors import InputError
 
 Images = TypeVar("Images", bound=Tensor | NDArray[Any] | Image.Image)
