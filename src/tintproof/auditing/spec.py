@@ -15,7 +15,7 @@ from tintproof.attacks import Attack
 from tintproof.attacks.base import Level, TargetModel
 from tintproof.attacks.catalog import Shifts
 from tintproof.batch import Batch
-from tintproof.data.batches import Prepare, signatures_in, stream_batches, without_unreadable
+from tintproof.data.batches import signatures_in, stream_batches, without_unreadable
 from tintproof.data.imageset import Fingerprint, ImageSet, Indices
 from tintproof.data.labels import LabelRules, model_annotations, model_labels, with_delimited_labels
 from tintproof.data.source import FOR_EVALUATION, Source, role_of
@@ -162,6 +162,20 @@ def class_matches(model: Classifier, outputs: int, images: ImageSet, rules: Labe
     names = rules.own_classes(images)
     numbers = {name: number for number, name in enumerate(sorted(set(names.values())))}
     return {name: numbers[meant] for name, meant in names.items()}
+
+
+def labeled_batches(
+    images: ImageSet, matches: Mapping[str, int], model: Classifier, size: int, workers: int | None
+) -> Iterator[Batch]:
+    """With each image's class or mask. Boxes and sets of labels are only needed for scoring."""
+    batches = stream_batches(images, model_labels(images, matches), model.preprocessing.geometry(), size, workers)
+    if not images.masks:
+        return batches
+    masks, placed = images.masks(images.rows), model.preprocessing.placed
+    return (
+        replace(batch, labels=torch.stack([placed(next(masks), pixels.shape[1:]) for pixels in batch.pixels]))
+        for batch in batches
+    )
 
 
 def _with_the_likely_task(model: Classifier, images: ImageSet) -> Classifier:
@@ -333,21 +347,9 @@ class AuditSpec:
         }
 
     def batches(self, positions: Indices, size: int, workers: int | None) -> Iterator[Batch]:
-        part = self.images.take(positions)
-        batches = stream_batches(part, model_labels(part, self.sample.matches), self._prepare, size, workers)
-        if not part.masks:
-            return batches
-        masks, placed = part.masks(part.rows), self.model.preprocessing.placed
-        return (
-            replace(batch, labels=torch.stack([placed(next(masks), pixels.shape[1:]) for pixels in batch.pixels]))
-            for batch in batches
-        )
+        return labeled_batches(self.images.take(positions), self.sample.matches, self.model, size, workers)
 
     def annotations(self, positions: Indices) -> list[Answers] | None:
         if self.images.annotations is None:
             return None
         return model_annotations(self.images.take(positions), self.sample.matches, len(self.classes))
-
-    @cached_property
-    def _prepare(self) -> Prepare:
-        return self.model.preprocessing.geometry()

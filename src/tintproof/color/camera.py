@@ -24,6 +24,8 @@ _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.7
 NOISE_LENGTH = 524_287
 _SLOPE_OF_A_ROOT = 0.5
 
+_CLIPPING_STARTS, _MOST_WAVES = 0.9, 3
+
 _TABLE_KNOTS = 13
 _SHOTS_AT_ONCE = 32
 
@@ -155,6 +157,18 @@ def softened(images: Tensor, haze: Tensor, blur: Tensor) -> Tensor:
 
     blurred = gaussian(height) @ images @ gaussian(width).mT
     return blurred.lerp(blurred.mean((2, 3), keepdim=True), haze[..., None, None])
+
+
+def with_highlights_unclipped(images: Tensor, settings: Tensor) -> Tensor:
+    """As if exposed for the highlights. What was clipped, such as a sky, then shows shades of its own.
+
+    The `settings` `(N, 4)`, in 0..1, are how much brighter those were, and the slopes and the phase of their waves.
+    """
+    headroom, across, down, phase = settings[..., None, None].split(1, 1)
+    rows, columns = (torch.linspace(0, _MOST_WAVES, side, device=images.device) for side in images.shape[2:])
+    waves = (torch.pi * (down * rows[:, None] + across * columns + phase)).cos().square()
+    clipped = ((images - _CLIPPING_STARTS) / (1 - _CLIPPING_STARTS)).clamp(0, 1)
+    return images * (1 + headroom * waves * clipped) / (1 + headroom)
 
 
 def leak_matrix(leaks: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from scipy.special import bdtrc, fdtrc
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tintproof.color.spaces import OPPONENT, to_float
+from tintproof.color.spaces import CLIPPED, OPPONENT, to_float
 
 KNOTS = 33  # The usual size of a .cube file. Curves are `(3, KNOTS)`, over evenly spaced levels in 0..1.
 CUBE_SIGNATURE = b"# Written by tintproof calibrate."
@@ -48,6 +48,9 @@ def fit_curves(source: Quantiles, target: Quantiles) -> Tensor:
     penalty = _STIFFNESS * bends.T @ bends + _FLATNESS * slopes.T @ slopes
     curves = []
     for before, after in zip(np.log(source + _FLARE_OF_A_SET), np.log(target + _FLARE_OF_A_SET), strict=True):
+        # Past the first quantile that clips, as a daylight sky does, the others say nothing of the gain.
+        known = 1 + np.searchsorted(np.maximum(before, after), np.log(CLIPPED + _FLARE_OF_A_SET))
+        before, after = before[:known], after[:known]
         # The logarithm of the gain, as a function of the level halfway between the two.
         design = np.stack([np.interp((before + after) / 2, grid, knot) for knot in basis], 1)
         gains = np.linalg.solve(design.T @ design + penalty, design.T @ (after - before))

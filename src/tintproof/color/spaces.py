@@ -9,6 +9,8 @@ from torch import Tensor
 _LARGEST_OVERSHOOT, _MEAN_OVERSHOOT = 0.5, 0.02
 _NEGATIVE_SHARE = 0.25
 
+CLIPPED = 0.98  # From here on, a value in a photo stands for any brighter one.
+
 LINEAR_TO_XYZ = torch.tensor(
     [[0.4124564, 0.3575761, 0.1804375], [0.2126729, 0.7151522, 0.0721750], [0.0193339, 0.1191920, 0.9503041]]
 )

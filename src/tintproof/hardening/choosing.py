@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tintproof.attacks.base import TargetModel
 from tintproof.auditing.audit import default_batch_size
+from tintproof.auditing.spec import labeled_batches
 from tintproof.color.matching import PhotoColors
 from tintproof.color.spaces import to_float
-from tintproof.data.batches import stream_batches
 from tintproof.data.imageset import ImageSet
-from tintproof.data.labels import model_labels
+from tintproof.data.labels import model_annotations
 from tintproof.errors import NoSafeModel
 from tintproof.hardening.fitting import SHARE_LEFT_UNCORRECTED
 from tintproof.hardening.options import Hardening, HardenOptions
@@ -104,16 +104,25 @@ class Judge:
         """`is_unseen` says whether the original model cannot have trained on the images."""
         self._is_unseen, self._has_labels, self._running = is_unseen, bool(matches), options.running
         self._size = default_batch_size(original)
-        labels = model_labels(images, matches) if matches and original.task is CLASSIFICATION else None
-        self._labels = None if labels is None else torch.from_numpy(labels)
-        batches = stream_batches(images, None, original.preprocessing.geometry(), self._size, self._running.workers)
+        batches = labeled_batches(images, matches, original, self._size, self._running.workers)
         self._batches = [batch.to(original.mean.device) for batch in batches]
         self._clean = [batch.pixels for batch in self._batches]
+
         self._original = Engine(copied(original), self._size)
         started = time.perf_counter()
         self._wanted = _outputs(self._original, self._clean)
         self.seconds_per_image = (time.perf_counter() - started) / len(images)
         self._task, self._answers = original.task.on_their_own(self._wanted)
+
+        self._labels: Tensor | None = None  # Where each is one class.
+        self._truths: Any = model_annotations(images, matches, original.count_outputs())
+        labels = [batch.labels.cpu() for batch in self._batches if batch.labels is not None]
+        if images.masks:
+            masks = torch.cat([self._task.reduced(each[:, None])[:, 0] for each in labels])
+            self._answers = self._task.targets(self._wanted, masks, np.arange(len(images)))
+            self._truths = self._predicted(self._wanted)
+        elif labels and original.task is CLASSIFICATION:
+            self._labels = torch.cat(labels)
 
     def label_changes(self, strengths: Sequence[Strength]) -> Iterator[tuple[Strength, int, int]]:
         """Those under which one class passes for an unshifted other, as a lemon turned green does for a lime.
@@ -130,9 +139,10 @@ class Judge:
             ]
             mistakes = self._task.mistakes(self._predicted(_outputs(self._original, shifted)), before, None)
             colors = PhotoColors.of(shifted)
-            # A new class counts only where the shifted image has the colors of ordinary images of that class.
+            # A class counts only where it is new to the image, which now has the colors of that class's images.
             is_like = (mistakes.expected[usual.nearest(colors)[1]] > 0).mean(1) > 0.5
             is_like[usual.finds_strange(colors)] = False
+            is_like &= mistakes.expected == 0
             if turned := mistakes._replace(extra=mistakes.extra * is_like).turned_class():
                 yield strength, *turned
 
@@ -182,6 +192,8 @@ class Judge:
     def _cost(self, outputs: Tensor) -> float:
         estimate = _COST_OF_MOVING * _movement(*map(self._task.as_vectors, (outputs, self._wanted))) ** 2
         before, after = self._predicted(self._wanted), self._predicted(outputs)
+        if len(self._truths):
+            return max(estimate, self._task.score(before, self._truths) - self._task.score(after, self._truths))
         if self._labels is None:
             return estimate if self._has_labels else max(estimate, float(self._task.change(after, before).mean()))
         labels = self._labels.numpy()

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tintproof.attacks import Attack
 from tintproof.attacks.ccp import CCPVariable
 from tintproof.auditing.evaluator import probe_gradients
-from tintproof.color.spaces import OPPONENT, affine, to_float, to_uint8
+from tintproof.color.spaces import CLIPPED, OPPONENT, affine, to_float, to_uint8
 from tintproof.data.batches import PixelCache, Prepare
 from tintproof.errors import InputError, some
 from tintproof.hardening.options import HardenOptions
@@ -214,7 +214,9 @@ def fit_corrector(
             pixels = pixels if shield else to_uint8(small(to_float(pixels)))
             shifted = to_float(recolor(pixels, step, recipe, [light]))
             shifted = small(shield(shifted) if shield else shifted)
-        error = corrected(shifted, *network.correction(shifted)) - small(to_float(pixels))
+        wanted = small(to_float(pixels))
+        error = corrected(shifted, *network.correction(shifted)) - wanted
+        error = torch.where(wanted > CLIPPED, error.clamp(max=0), error)  # Beyond white is white.
         return error.abs().mean() + _CHROMA_WEIGHT * (error - error.mean(1, keepdim=True)).abs().mean()
 
     trainer.fit("corrector", Objective(network.requires_grad_(True), loss_at), thumbnails, recipe)

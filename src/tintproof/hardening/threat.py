@@ -12,7 +12,7 @@ from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
 from tintproof.attacks.camera import Combined, FieldShift
 from tintproof.attacks.catalog import camera_attacks, rebuilt_attack
-from tintproof.color.camera import SHOT_PARAMETERS, Shot, draw_shots, photographed, softened
+from tintproof.color.camera import SHOT_PARAMETERS, Shot, draw_shots, photographed, softened, with_highlights_unclipped
 from tintproof.conditions import EVERYDAY, NEUTRAL, SETTING_OF, SETTINGS, Conditions, read_conditions
 from tintproof.errors import InputError
 from tintproof.hardening.options import HardenOptions
@@ -41,19 +41,20 @@ class WideCamera(Attack):
     conditions: Conditions
 
     def draw(self, draws: Draws) -> Tensor:
-        """A packed shot, then the haze and the blur."""
+        """A packed shot, then the haze, the blur, and the four numbers of the highlights."""
         uniform = draws.uniform(SHOT_PARAMETERS)
         drawn, neutral = (Shot.unpacked(draw_shots(each, uniform)) for each in (self.conditions, NEUTRAL))
         drawn = drawn._replace(noise=drawn.noise * draws.fork("noise").uniform(1))
         haze, blur = draws.fork("lens").uniform(2, 1).unbind(1)
-        settings = [*zip(drawn, neutral, strict=True), (_MOST_HAZE * haze**2, 0 * haze), (_MOST_BLUR * blur, 0 * blur)]
+        others = _MOST_HAZE * haze**2, _MOST_BLUR * blur, draws.fork("highlights").uniform(4)
+        settings = [*zip(drawn, neutral, strict=True), *((each, torch.zeros_like(each)) for each in others)]
         share = _LEAST_SHARE_OF_SETTINGS + (1 - _LEAST_SHARE_OF_SETTINGS) * draws.fork("share").uniform(1)
         are_changed = (draws.fork("which").uniform(len(settings)) < share).split(1, 1)
         return torch.cat([torch.where(each, *pair) for each, pair in zip(are_changed, settings, strict=True)], 1)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
-        shots, haze, blur = parameters.split([SHOT_PARAMETERS, 1, 1], 1)
-        return photographed(softened(images, haze, blur), shots)
+        shots, haze, blur, highlights = parameters.split([SHOT_PARAMETERS, 1, 1, 4], 1)
+        return photographed(softened(with_highlights_unclipped(images, highlights), haze, blur), shots)
 
 
 @dataclass(frozen=True)

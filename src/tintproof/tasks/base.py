@@ -159,6 +159,11 @@ class Task(ABC):
         """Where answers are not one class each, the score is the mean of these."""
         raise NotImplementedError
 
+    def score(self, answers: Answers, labels: Any) -> float:
+        """The mean of `by_class`, without an interval."""
+        labels = labels if self.label_kind == "boxes" else np.asarray(labels)
+        return float(np.nan_to_num(self.by_class(answers, labels, np.ones((1, len(answers)))).scores.mean()))
+
     def mistakes(self, answers: Answers, clean: Answers, labels: Answers | None) -> Mistakes:
         """Without labels, the clean answers are what is expected."""
         truths = clean if labels is None else labels
