@@ -23,7 +23,7 @@ import tintproof
 from tintproof import Attack, Classifier
 from tintproof.data.batches import cached_pixels, stream_pixels
 from tintproof.data.labels import LabelRules, model_labels
-from tintproof.hardening.fitting import Budget
+from tintproof.hardening.fitting import WorkBudget
 from tintproof.runtime.progress import SILENT
 from tintproof.runtime.randomness import Draws, seeded_torch
 from tintproof.runtime.ranks import Ranks
@@ -73,7 +73,7 @@ def with_color_jitter(subject: Subject, seed: int, folder: Path) -> Classifier:
     teacher, model = (subject.model.working_copy(torch.device("cpu")) for _ in range(2))
     images = tintproof.load_data(subject.images, "train")
     labels = model_labels(images, LabelRules().match(images, model.class_spellings(), model.count_outputs()))
-    steps = Budget.of(model).count(32, 60, 1200)
+    steps = WorkBudget.of(model).count(32, 60, 1200)
     recipe = resolve_recipe("distill", {"min_steps": steps, "max_steps": steps, "distillation": 0.5})
     trainer = Trainer(seed, torch.device("cpu"), Checkpoints(folder, Ranks()), SILENT)
     pixels = stream_pixels(images, model.preprocessing.geometry(), None)

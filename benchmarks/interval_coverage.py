@@ -19,7 +19,7 @@ from scipy.special import ndtri
 from tintproof.attacks import Attack
 from tintproof.attacks.catalog import camera_attacks
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
-from tintproof.auditing.spec import Plan, economical_looks
+from tintproof.auditing.spec import Plan, economical_sizes
 from tintproof.conditions import EVERYDAY
 from tintproof.stats.figures import Condition
 from tintproof.stats.intervals import Design, difference, rate, relative_drop
@@ -116,8 +116,8 @@ def stopped_coverage(world: World, half_width: float, repeats: int) -> np.ndarra
         clean, attacked = world.answers(len(images), images, random.exponential(size=len(images)), random)
         zeros = np.zeros_like(images)
         outcomes = Outcomes(images, images, zeros, zeros, 1 - clean, 1 - attacked, zeros, zeros, shared_draws=False)
-        looks = target.looks(0, len(images))
-        count = next((count for count in looks if target.is_met([outcomes.take(images[:count])])), len(images))
+        sample_sizes = target.sample_sizes(0, len(images))
+        count = next((count for count in sample_sizes if target.is_met([outcomes.take(images[:count])])), len(images))
         covered.append(world.covered(clean[:count], attacked[:count], Design(images[:count])))
     return np.mean(covered, axis=0)
 
@@ -131,7 +131,7 @@ class SimulatedAudit(NamedTuple):
 def simulated_audit(harms: Harms, images: int, random: np.random.Generator) -> SimulatedAudit:
     """The camera suite under everyday conditions, with the audit's own schedule and rule."""
     plans = {
-        key: Plan.of(attack, economical_looks(attack, images, AUDIT_PIXELS), None, named=False)
+        key: Plan.of(attack, economical_sizes(attack, images, AUDIT_PIXELS), None, named=False)
         for key, attack in camera_attacks(EVERYDAY).items()
     }
     conditions = [(key, number) for key, plan in plans.items() for number in range(plan.passes)]

@@ -35,14 +35,14 @@ def audits(device, data):
 def hardens(device, data, out):
     options = {"method": "both", "device": device, "max_clean_drop": "40%", "augment": ["exposure:stops=-1", "bgr"]}
     result = tintproof.harden(lamp_model(), data, out=out, **options)
-    assert result.model.mean.is_cpu
-    assert tintproof.load_model("toys:Lamp", out).shield is not None
+    assert result.model.device.type == "cpu"
+    assert tintproof.load_model("toys:Lamp", out).front_end is not None
 
 
 def trains(device, data, out):
     recipe = SHORT | {"flip": True, "distortion": {"rotation": 5, "blur": 0.5, "erase": 0.1}, "shield_rate": 0.001}
     options = {"recipe": recipe, "preprocessing": {"size": 16}, "device": device, "augment": "fgsm"}
-    assert tintproof.train("cifar_quicknet", data, out, **options).mean.is_cpu
+    assert tintproof.train("cifar_quicknet", data, out, **options).device.type == "cpu"
 
 
 if __name__ == "__main__":

@@ -42,14 +42,14 @@ def test_shows_the_gain_and_the_class_that_paid_for_it(runs):
 def test_a_bug_that_the_suite_added_stands_below_the_headline(runs):
     default = {"attacks": None, "conditions": "stops=-1..1"}
     summary = summary_of_change(compare(*reversed(runs(default, default))))
-    assert (summary.tone != "bad", "bgr" in summary.headline) == (True, False)
+    assert (summary.rating != "bad", "bgr" in summary.headline) == (True, False)
     assert summary.details[-1].startswith("Beyond what cameras do, it got worse under bgr")
 
 
 def test_without_labels_fewer_flips_are_better(runs, tmp_path):
     comparison = compare(*runs(data=tmp_path / "data/blue"))
     assert (comparison.clean, comparison.attacks["bgr"].change, comparison.clean_answers_changed) == (None, -1, 1)
-    assert comparison.tone_of(comparison.attacks["bgr"]) == "good"
+    assert comparison.rating_of(comparison.attacks["bgr"]) == "good"
 
 
 def test_attacks_pair_on_settings_and_not_on_keys(runs):

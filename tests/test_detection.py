@@ -326,7 +326,7 @@ def test_a_detector_is_hardened_against_the_dark(scenes, tmp_path):
     for size in ((32, 32), (48, 32), (20, 90)):
         dark = nn.functional.interpolate(torch.rand(1, 3, 4, 4), size) / 2
         assert np.allclose(
-            session.run(None, {"images": dark.numpy()})[0], result.model.shield(dark).detach(), atol=1e-4
+            session.run(None, {"images": dark.numpy()})[0], result.model.front_end(dark).detach(), atol=1e-4
         )
     with pytest.raises(InputError, match="is a front end alone"):
         tintproof.load_model(tmp_path / "front.onnx")

@@ -6,8 +6,8 @@ from test_compare import BlindToBlue
 from toys import COLORS, PLAIN, color_model, write_color_folders
 
 from tintproof import InputError, audit, gate, load_model
+from tintproof.options import read_percentage
 from tintproof.report.gate import markdown
-from tintproof.stats.limits import read_share
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +68,15 @@ def test_a_baseline(run, data, tmp_path):
 
 
 def test_shares_as_people_type_them():
-    assert [read_share("", text, ceiling=True) for text in ("5%", " 5 ", 0.05, "0.5%")] == [0.05, 0.05, 0.05, 0.005]
+    assert [read_percentage("", text, ceiling=True) for text in ("5%", " 5 ", 0.05, "0.5%")] == [
+        0.05,
+        0.05,
+        0.05,
+        0.005,
+    ]
     for text, message in (("1", "1% or 100%"), ("0.5", "ambiguous"), ("five", "such as 5%"), ("-1", "such as")):
         with pytest.raises(InputError, match=message):
-            read_share("--max-drop", text, ceiling=True)
+            read_percentage("--max-drop", text, ceiling=True)
 
 
 def test_names_stay_text_in_markdown(model, colors):

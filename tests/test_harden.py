@@ -183,7 +183,7 @@ def test_hardening_again_builds_on_the_front_end_that_is_there(fixed, lamps, tmp
     )
     assert again.comparison.attacks[EXPOSURE].after > 0.75
     both = harden(first, lamps, out=tmp_path / "both", method="shield", augment="bgr", max_clean_drop="45%").model
-    assert same(FrontEnd.of(both.shield).corrector, first.shield)
+    assert same(FrontEnd.of(both.front_end).corrector, first.front_end)
     assert torch.allclose(load_model(fixed[0], tmp_path / "both")(IMAGES), both(IMAGES), atol=1e-5)
 
 
@@ -191,7 +191,7 @@ def test_a_corrector_and_a_shield_export_to_onnx_with_the_same_answers(fixed, tm
     model = load_model(
         Lamp(), preprocessing={"size": (40, 52), "mean": 0.1, "std": (0.8, 0.9, 1)}, classes="dim,bright"
     )
-    model.shield = FrontEnd(shipped_shield(), fixed[1].model.shield).module()
+    model.front_end = FrontEnd(shipped_shield(), fixed[1].model.front_end).module()
     model.is_hardened = True
     path = export(model, tmp_path / "deploy/model.onnx")
     assert load_model(path).is_hardened
@@ -202,7 +202,7 @@ def test_a_corrector_and_a_shield_export_to_onnx_with_the_same_answers(fixed, tm
     with pytest.raises(InputError, match="--overwrite"):
         export(model, path)
     alone = onnxruntime.InferenceSession(export(model, path, front_end=True, overwrite=True))
-    assert np.allclose(alone.run(None, {"images": images.numpy()})[0], model.shield(images).detach(), atol=1e-3)
+    assert np.allclose(alone.run(None, {"images": images.numpy()})[0], model.front_end(images).detach(), atol=1e-3)
 
 
 def test_without_data_only_the_classes_that_the_shipped_shield_knows(model, tmp_path):
@@ -212,7 +212,7 @@ def test_without_data_only_the_classes_that_the_shipped_shield_knows(model, tmp_
         load_model(lambda images: images.flatten(1)[:, :10], preprocessing=PLAIN, classes=CIFAR10), out=tmp_path / "m"
     )
     assert (result.comparison, result.note.startswith("Not audited")) == (None, True)
-    assert same(result.model.shield, shipped_shield())
+    assert same(result.model.front_end, shipped_shield())
 
 
 @pytest.mark.parametrize("method", ["shield", "finetune", "both"])
@@ -221,9 +221,9 @@ def test_each_method_changes_its_own_part_and_never_the_source(lamps, tmp_path, 
     model = lamp_model()
     before = copy.deepcopy(model)
     result = harden(model, lamps, out=tmp_path / "m", method=method, eval_limit=20)
-    assert (same(model, before), model.shield) == (True, None)
+    assert (same(model, before), model.front_end) == (True, None)
     assert same(result.model.network, before.network) == ("fine-tune" not in result.choice)
-    assert (result.model.shield is None, any("fine-tune" in trial.name for trial in result.trials)) == (
+    assert (result.model.front_end is None, any("fine-tune" in score.name for score in result.scores)) == (
         method == "finetune",
         method != "shield",
     )
@@ -402,7 +402,7 @@ def test_class_names_do_not_decide_what_a_method_trains_against(lamps, tmp_path,
     result = harden(
         model, load_data(lamps, "train", labeled=False), out=tmp_path / "m", method="shield", conditions="stops=-1"
     )
-    assert (FrontEnd.of(result.model.shield).shield, "exposure" in result.comparison.attacks) == (None, True)
+    assert (FrontEnd.of(result.model.front_end).shield, "exposure" in result.comparison.attacks) == (None, True)
 
 
 def test_a_lamp_is_never_taken_for_a_change_of_label(tmp_path, briefly):

@@ -51,9 +51,9 @@ def test_every_way_of_opening_a_shielded_folder_keeps_the_shield_or_fails(tmp_pa
 def test_a_version_1_folder_keeps_its_shield_too(tmp_path, monkeypatch):
     folder = shutil.copytree(Path(__file__).parent / "stored/v1/model", tmp_path / "m")
     architecture = load_model(folder).network.pretrained_cfg["architecture"]
-    assert load_model(architecture, folder / "model.safetensors").shield is not None
+    assert load_model(architecture, folder / "model.safetensors").front_end is not None
     monkeypatch.setattr(hub, "hf_hub_download", lambda repository, file, **options: folder / file)
-    assert load_model("someone/hardened").shield is not None
+    assert load_model("someone/hardened").front_end is not None
     (folder / "tintproof.json").unlink()
     for arguments in ((folder,), (architecture, folder), (architecture, folder / "model.safetensors")):
         with pytest.raises(InputError, match="holds a shielded model"):

@@ -126,7 +126,7 @@ def test_a_version_1_model_is_replaced_whole(colors, tmp_path):
     out = shutil.copytree(Path(__file__).parent / "stored/v1/model", tmp_path / "m")
     is_safe = put(out, "model.onnx")
     train("cifar_resnet20", colors, out, overwrite=True, recipe=SHORT, preprocessing={"size": 8})
-    assert (is_safe(), (out / "shield.safetensors").exists(), load_model(out).shield) == (True, False, None)
+    assert (is_safe(), (out / "shield.safetensors").exists(), load_model(out).front_end) == (True, False, None)
 
 
 def test_an_audit_replaces_only_its_own_files(model, colors, tmp_path):
@@ -169,7 +169,7 @@ def test_an_interrupt_while_a_model_is_replaced_loses_neither(model, tmp_path, m
         with pytest.raises(KeyboardInterrupt):
             stored(shielded(model), out)
     assert not (out / "tintproof.json").exists()
-    assert load_model("toys:ChannelMeans", out).shield is not None
+    assert load_model("toys:ChannelMeans", out).front_end is not None
 
 
 def test_a_killed_run_leaves_no_unpacked_tar(tmp_path):

@@ -80,7 +80,7 @@ def test_every_recipe_trains_and_is_audited(dataset, model, tmp_path, unpublishe
 
 def test_our_own_recipe_trains_behind_a_shield(tmp_path, unpublished):
     data, recipe = write_color_folders(tmp_path / "data", 1), RECIPES / "tiny-imagenet-convnext.toml"
-    assert train("convnext_atto", data, tmp_path / "m", recipe=recipe, preprocessing={"size": 32}).shield is not None
+    assert train("convnext_atto", data, tmp_path / "m", recipe=recipe, preprocessing={"size": 32}).front_end is not None
 
 
 def test_at_the_quick_budget_every_defense_takes_as_many_steps():

@@ -108,7 +108,7 @@ def test_a_condition_that_screening_drops_must_still_be_cleared():
     labels = np.arange(600) % 2
     data = load_data((pictures(labels + 256 * (np.arange(600) % 8 == 0)), labels), classes=["c0", "c1"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tintproof.auditing.spec._PIXELS_AT_A_FIRST_LOOK", 0)
+        patch.setattr("tintproof.auditing.spec._PIXELS_IN_A_FIRST_SAMPLE", 0)
         reports = [
             audit(classifier(2), data, suite="camera", conditions="kelvin=3000..10000", seed=seed) for seed in range(3)
         ]

@@ -10,7 +10,7 @@ import pytest
 from test_cli import TOY
 
 from tintproof import audit, load_report
-from tintproof.cli import gating
+from tintproof.cli import audit as gating
 
 TESTS = Path(__file__).parent
 STORED = TESTS / "stored/v1"

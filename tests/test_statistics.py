@@ -117,10 +117,10 @@ def test_images_needed_go_by_the_end_of_the_interval_that_faces_the_limit():
     assert images_needed(1000, 0.1, (0.07, 0.16), 0.1) is None
 
 
-@pytest.mark.parametrize("looks", [(200,), (200, 400), (200, 400, 800, 1600)])
-def test_the_looks_share_one_error_rate(looks):
-    spec = AttackSpec("any", "", "plausible", "camera", {}, "none", looks)
-    assert sum(spec.tail_at(images) for images in looks) == pytest.approx(0.025)
+@pytest.mark.parametrize("sample_sizes", [(200,), (200, 400), (200, 400, 800, 1600)])
+def test_the_looks_share_one_error_rate(sample_sizes):
+    spec = AttackSpec("any", "", "plausible", "camera", {}, "none", sample_sizes)
+    assert sum(spec.tail_at(images) for images in sample_sizes) == pytest.approx(0.025)
 
 
 def test_the_worst_strengths_interval_reaches_as_low_as_any_strengths():

@@ -76,7 +76,7 @@ def test_a_model_folder_gives_its_old_logits(v1):
     model = load_model(v1 / "model")
     logits = model(model.prepare(Image.open(v1 / "images/red/0.png"))[None])
     assert logits[0].tolist() == pytest.approx([0.8643, -0.1155, 3.5421], abs=1e-3)
-    assert (model.classes, model.shield is not None) == (("blue", "green", "red"), True)
+    assert (model.classes, model.front_end is not None) == (("blue", "green", "red"), True)
 
 
 def test_an_unfinished_harden_job_of_version_1_starts_again_and_says_so(v1, monkeypatch):

@@ -204,9 +204,9 @@ def test_recipe_files(tmp_path):
 
 def test_a_recipe_can_train_a_shield_along_and_its_control_has_none(colors, tmp_path):
     options = {"recipe": {"epochs": 2, "shield_rate": 1e-3}, "preprocessing": {"size": 8}}
-    assert train("cifar_resnet20", colors, tmp_path / "control", defense="none", **options).shield is None
+    assert train("cifar_resnet20", colors, tmp_path / "control", defense="none", **options).front_end is None
     train("cifar_resnet20", colors, tmp_path / "defended", **options)
-    shield, shipped = load_model(tmp_path / "defended").shield, shipped_shield()
+    shield, shipped = load_model(tmp_path / "defended").front_end, shipped_shield()
     # Adam moves a weight by about its rate in a step, and the network's rate is a hundred times this one.
     assert 5e-4 < (shield.outputs.weight - shipped.outputs.weight).abs().max() < 5e-3
     assert torch.equal(shield.summary[1].running_mean, shipped.summary[1].running_mean)

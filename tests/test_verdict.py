@@ -168,7 +168,7 @@ def test_a_named_attack_keeps_its_full_budget_beside_a_suite(model):
 @pytest.fixture
 def large_images(monkeypatch):
     """A first look then has ten images, as at 224 pixels."""
-    monkeypatch.setattr("tintproof.auditing.spec._PIXELS_AT_A_FIRST_LOOK", 10 * 8 * 8)
+    monkeypatch.setattr("tintproof.auditing.spec._PIXELS_IN_A_FIRST_SAMPLE", 10 * 8 * 8)
 
 
 def test_margins_find_the_worst_condition_before_any_answer_has_changed(tmp_path, large_images):

@@ -82,7 +82,7 @@ def write_lamp_folders(root, per_class, seed=0):
 
 def shielded(model):
     twin = model.working_copy(torch.device("cpu"))
-    twin.shield = shipped_shield()
+    twin.front_end = shipped_shield()
     return twin
 
 

@@ -14,20 +14,19 @@ from tintproof.color.matching import CUBE_SIGNATURE, Calibration, Light, Match, 
 from tintproof.color.spaces import from_linear, to_float, to_linear, to_uint8
 from tintproof.data.batches import Prepare, stream_batches, without_unreadable
 from tintproof.data.imageset import ImageSet
-from tintproof.data.layout import Layout
 from tintproof.data.opening import Data, open_data
 from tintproof.data.source import FOR_EVALUATION, FOR_TRAINING
 from tintproof.duplicates import duplicate_sets, signatures_of
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
-from tintproof.options import Running, Selection, read_options
+from tintproof.options import Layout, Running, Selection, read_options
 from tintproof.report.schema import FieldLight, PhysicalShift
 from tintproof.report.wording import field_lights
 from tintproof.runtime.files import PathLike, atomic_file, is_signed, require_apart, require_replaceable
 from tintproof.runtime.ranks import Ranks
 from tintproof.tasks import CLASSIFICATION
 
-FEWEST_PHOTOS = 20
+_FEWEST_PHOTOS = 20
 OTHER_THINGS = "they show other things than your images, or are framed very differently"
 
 _MOST_PHOTOS = 400
@@ -134,17 +133,17 @@ def _distinct(
     def noted(pixels: Tensor) -> Tensor:
         signatures.append(signatures_of(pixels))
         if model is not None and model.task is CLASSIFICATION:
-            classes.append(model.task.predict(model(to_float(pixels.to(model.mean.device)))).cpu())
+            classes.append(model.task.predict(model(to_float(pixels.to(model.device)))).cpu())
         running.progress.advance(len(pixels))
         return pixels
 
     colors = PhotoColors.of(noted(batch.pixels) for batch in stream_batches(images, None, prepare, 16, running.workers))
     kept = np.sort(np.unique(duplicate_sets(np.vstack(signatures)), return_index=True)[1])
-    if len(kept) < FEWEST_PHOTOS:
+    if len(kept) < _FEWEST_PHOTOS:
         copies = f", of which {len(kept)} are different" if len(kept) < len(images) else ""
         raise InputError(
-            f"Comparing light takes two sets of at least {FEWEST_PHOTOS} different photos, and {images.source} has "
-            f"{len(images)}{copies}. Add {FEWEST_PHOTOS - len(kept)} more; 100 make a good estimate."
+            f"Comparing light takes two sets of at least {_FEWEST_PHOTOS} different photos, and {images.source} has "
+            f"{len(images)}{copies}. Add {_FEWEST_PHOTOS - len(kept)} more; 100 make a good estimate."
         )
     return images.take(kept), replace(colors, classes=torch.cat(classes) if classes else None)[torch.from_numpy(kept)]
 

@@ -12,8 +12,8 @@ from tintproof.runtime.files import atomic_file, is_signed, require_replaceable
 from tintproof.runtime.randomness import Draws
 
 PHOTOS = Path(__file__).parent / "assets" / "photos"
-SCENES = {"astronaut": "astronaut.jpg", "cat": "chelsea.jpg", "coffee": "coffee.jpg", "rocket": "rocket.jpg"}
-VIEWS_OF_EACH = {"train": 50, "val": 20, "test": 150}
+_SCENES = {"astronaut": "astronaut.jpg", "cat": "chelsea.jpg", "coffee": "coffee.jpg", "rocket": "rocket.jpg"}
+_VIEWS_OF_EACH = {"train": 50, "val": 20, "test": 150}
 
 ARCHITECTURE = "test_resnet"  # timm's smallest.
 TRAINING: dict[str, Any] = {
@@ -38,10 +38,10 @@ def write_views(path: Path, overwrite: bool) -> None:
     require_replaceable(path, lambda each: is_signed(each, _SIGNATURE.encode()), overwrite)
     with atomic_file(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         archive.writestr(f".{_SIGNATURE}", (PHOTOS.parent / "CREDITS.md").read_bytes())
-        for scene, file in SCENES.items():
+        for scene, file in _SCENES.items():
             photo = Image.open(PHOTOS / file).convert("RGB")
             names = [
-                f"{split}/{scene}/{number}.jpg" for split, count in VIEWS_OF_EACH.items() for number in range(count)
+                f"{split}/{scene}/{number}.jpg" for split, count in _VIEWS_OF_EACH.items() for number in range(count)
             ]
             for name, draws in zip(names, Draws.keyed(0, "views", 0, names).uniform(4).tolist(), strict=True):
                 _view(photo, *draws).save(encoded := io.BytesIO(), "JPEG", quality=92)

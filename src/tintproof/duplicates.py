@@ -42,7 +42,7 @@ def signatures_of(pixels: "Tensor") -> Signatures:
 
 def _cosines(side: int) -> NDArray[np.float64]:
     centers = (np.arange(side) + 0.5) / side
-    return np.cos(np.pi * np.arange(_FREQUENCIES)[:, None] * centers) / side
+    return np.asarray(np.cos(np.pi * np.arange(_FREQUENCIES)[:, None] * centers) / side)
 
 
 def duplicate_sets(signatures: Signatures) -> NDArray[np.int64]:

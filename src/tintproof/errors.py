@@ -89,3 +89,9 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         elif old != new:
             changes.append(f"{name} was {old!s:.40}, now {new!s:.40}")
     return "; ".join(list(filter(None, changes))[:4])
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch raises a RuntimeError for it, whose words depend on the device."""
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(each in str(error) for each in words)

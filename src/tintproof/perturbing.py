@@ -23,7 +23,7 @@ from tintproof.runtime.randomness import Draws
 from tintproof.runtime.ranks import Ranks
 
 MANIFEST = "manifest.json"
-FORMAT, FORMAT_VERSION = "tintproof-perturb", 1
+_FORMAT, FORMAT_VERSION = "tintproof-perturb", 1
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def perturb(
             entries.append({"id": image_id, "file": file, "label": label, "parameters": parameters[0].tolist()})
             running.progress.advance()
         manifest = {
-            "format": FORMAT,
+            "format": _FORMAT,
             "format_version": FORMAT_VERSION,
             "source": public_name(images.source),
             "attack": chosen.name,
@@ -137,7 +137,7 @@ def _require_one_image_each(attack: Attack, strength: str | None) -> None:
 def _recorded_files(folder: Path) -> list[str]:
     with suppress(ValueError, LookupError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["format"] == FORMAT:
+        if manifest["format"] == _FORMAT:
             return [MANIFEST, *(str(entry["file"]) for entry in manifest["images"])]
     return []
 

@@ -167,7 +167,7 @@ def _weighted_conditions(report: Report) -> list[tuple[Conditions, float]]:
         strengths = {name: strength for name, (strength, _) in departures(each).items()}
         weighted.append((around(strengths, 0.5, 1), each.harm[0] / total))
     if report.field and not report.field.other_differences:
-        for light in report.field.each_light:
+        for light in report.field.lights:
             strengths = {SETTING_OF.get(name, name): value for name, value in light.shift or ()}
             weighted += [(around(strengths, 0.75, 1.25), light.photos / report.field.photos)] if strengths else []
     return weighted

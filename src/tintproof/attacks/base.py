@@ -22,7 +22,7 @@ Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
 _PIXELS_AT_ONCE = 2**17
 
-MOST_STRENGTHS = 200
+_MOST_STRENGTHS = 200
 
 
 @dataclass
@@ -218,8 +218,8 @@ class ScalarSweep(Sweep):
 
 
 def require_few_strengths(count: int) -> None:
-    if count > MOST_STRENGTHS:
-        raise InputError(f"a sweep can have at most {MOST_STRENGTHS} strengths, not {count:,}")
+    if count > _MOST_STRENGTHS:
+        raise InputError(f"a sweep can have at most {_MOST_STRENGTHS} strengths, not {count:,}")
 
 
 def per_image(parameters: Tensor) -> Tensor:

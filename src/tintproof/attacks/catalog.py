@@ -25,8 +25,9 @@ from tintproof.attacks.camera import (
 from tintproof.attacks.ccp import CCPFixed, CCPVariable
 from tintproof.attacks.pipeline import BGR, ChannelOrder, Grayscale, Identity, VideoRange
 from tintproof.attacks.search import CCPWorst, HSVSearch, MixSearch, UniversalMix
-from tintproof.conditions import EVERYDAY, SETTINGS, Conditions, ConditionsChoice, read_conditions
-from tintproof.errors import InputError, reason, require_at_least, require_at_most, typed
+from tintproof.conditions import EVERYDAY, SETTINGS, Conditions, read_conditions
+from tintproof.errors import InputError, reason, typed
+from tintproof.options import ShiftOptions
 
 _Group = tuple[type[Attack], ...]
 _SCHEMES: _Group = (CCPVariable, CCPFixed)
@@ -47,38 +48,20 @@ SUITES = {
         ("full", _FULL),
     )
 }
-DEFAULT_SUITE = "standard"
+_DEFAULT_SUITE = "standard"
 
 # These suites are there to reach a verdict, and spend passes only while that is open.
 _VERDICT_SUITES = ("standard", "camera")
-MOST_TRIALS = 1000
 
 AttackChoice = str | Attack | Sequence[str | Attack] | Mapping[str, Attack]
 
 
 @dataclass(frozen=True)
-class Shifts:
-    """Which attacks to run.
-
-    Attributes:
-        attacks: Names such as `"ccp-variable:scale=1,bias=30"`, or Attack objects. They add to `suite`.
-        conditions: What the cameras will see, such as `"indoor"` or `"kelvin=3000..6500,stops=-1..1"`.
-        trials: Full passes for each random attack; the paper makes 30. The default spends about one.
-        scale: For attacks given by name that have this setting. Likewise `bias`.
-        full_budget: Give each of a suite's attacks its whole sample, with no early stopping.
-    """
-
-    attacks: AttackChoice | None = None
-    suite: str | None = None
-    conditions: ConditionsChoice | Conditions | None = None
-    trials: int | None = None
-    scale: float | None = None
-    bias: float | None = None
-    full_budget: bool = False
+class Shifts(ShiftOptions):
+    """The attacks that the options stand for."""
 
     def __post_init__(self) -> None:
-        require_at_least(1, trials=self.trials)
-        require_at_most(MOST_TRIALS, trials=self.trials)
+        super().__post_init__()
         self.conditions_tested()  # Checks them.
 
     def resolve(self, usual: Conditions | None = None) -> dict[str, Attack]:
@@ -105,7 +88,7 @@ class Shifts:
 
     @property
     def _suite(self) -> str | None:
-        return self.suite or (None if self.attacks else DEFAULT_SUITE)
+        return self.suite or (None if self.attacks else _DEFAULT_SUITE)
 
     @property
     def _named_outright(self) -> list[str]:
@@ -175,7 +158,7 @@ def resolve_attacks(
     if suite is not None and suite not in SUITES:
         raise InputError(f"There is no suite '{suite}'. Choose from: {', '.join(SUITES)}.")
     if suite or not chosen:
-        chosen = [*SUITES[suite or DEFAULT_SUITE], *chosen]
+        chosen = [*SUITES[suite or _DEFAULT_SUITE], *chosen]
     defaults = {key: value for key, value in (("scale", scale), ("bias", bias)) if value is not None}
     return {
         choice if isinstance(choice, str) else _key(choice): (

@@ -19,7 +19,7 @@ from tintproof.runtime.randomness import Draws
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 
-MOST_QUERIES = 100_000
+_MOST_QUERIES = 100_000
 
 # The steps of one descent, in units of eps. The worst matrices lie at or near the corners of the budget.
 _DESCENT = (2.0, 1.0, 0.5)
@@ -165,7 +165,7 @@ class CCPWorst(Search):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_within(1, MOST_QUERIES, draws=self.draws)
+        require_within(1, _MOST_QUERIES, draws=self.draws)
         self._ccp()
 
     def budget(self, model: TargetModel) -> int:
@@ -209,8 +209,8 @@ class MixSearch(_NearIdentity):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_within(0, MOST_QUERIES, steps=self.steps)
-        require_within(1, MOST_QUERIES, queries=self.queries)
+        require_within(0, _MOST_QUERIES, steps=self.steps)
+        require_within(1, _MOST_QUERIES, queries=self.queries)
 
     def uses_gradients(self, model: TargetModel) -> bool:
         return model.has_gradients and self.steps > 0
@@ -245,7 +245,7 @@ class UniversalMix(_NearIdentity):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_within(1, MOST_QUERIES, tries=self.tries)
+        require_within(1, _MOST_QUERIES, tries=self.tries)
         require_within(1, 10_000, fit_images=self.fit_images)
 
     @property
@@ -300,7 +300,7 @@ class HSVSearch(Search):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_within(1, MOST_QUERIES, draws=self.draws)
+        require_within(1, _MOST_QUERIES, draws=self.draws)
         require_within(0, 180, degrees=self.degrees)
         require_within(0, 1, saturation=self.saturation)
 

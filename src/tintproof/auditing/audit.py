@@ -21,11 +21,18 @@ from tintproof.data.labels import LabelRules
 from tintproof.data.opening import Data, open_data
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
-from tintproof.models.engines import Engine, EngineChoice
+from tintproof.models.engines import Engine
 from tintproof.models.loading import Model, load_model
-from tintproof.options import Running, Selection, read_options
+from tintproof.options import (
+    Measuring,
+    Running,
+    Selection,
+    as_arguments,
+    given_in,
+    read_options,
+)
 from tintproof.report.schema import (
-    MOST_PORTRAITS,
+    MOST_SINGLE_IMAGES,
     DataInfo,
     EngineInfo,
     FieldInfo,
@@ -34,53 +41,19 @@ from tintproof.report.schema import (
     Provenance,
     Settings,
 )
-from tintproof.report.scoring import Expectations, Scoring, score
+from tintproof.report.scoring import Expectations, score
 from tintproof.report.store import ROWS, RUN_FOLDER, Report, rows_digest, write_report
 from tintproof.report.verdict import narrower_conditions
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, software_versions
 from tintproof.runtime.progress import Titled
 from tintproof.runtime.ranks import Ranks
-from tintproof.stats.limits import Limits, Share, read_share
+from tintproof.stats.limits import Limits
 from tintproof.stats.rows import Rows, join_rows
 from tintproof.stats.sequential import PrecisionTarget
 from tintproof.tasks import CLASSIFICATION
 
 _MOST_NARROWINGS = 4
-
-
-@dataclass(frozen=True)
-class Measuring:
-    """The options that only an audit has.
-
-    Attributes:
-        task: What the model's answers are, where neither it nor the labels say. See `load_model`.
-        field: Photos from where the model will run, with or without labels. Their result is the attack `field`.
-        precision_target: Stop once the intervals are within plus or minus this much, such as `"1%"`.
-        restrict_classes: Let the model choose only among the classes that the data has.
-        expect_accuracy: The clean accuracy that you know the model to have. Missing it is a serious finding.
-        engine: How float32's answers are computed. The default times the ways, if the job is long.
-        resume: Go on with the interrupted audit in `out`, if there is one.
-    """
-
-    task: str | None = None
-    field: Data | None = None
-    precision_target: Share | None = None
-    restrict_classes: bool = False
-    expect_accuracy: Share | None = None
-    engine: EngineChoice = "auto"
-    resume: bool = False
-
-    def __post_init__(self) -> None:
-        _ = self.expected_accuracy, self.target  # Checks them.
-
-    @property
-    def expected_accuracy(self) -> float | None:
-        return None if self.expect_accuracy is None else read_share("--expect-accuracy", self.expect_accuracy)
-
-    @property
-    def target(self) -> PrecisionTarget | None:
-        return None if self.precision_target is None else PrecisionTarget.read(self.precision_target)
 
 
 @dataclass(frozen=True)
@@ -100,7 +73,7 @@ def audit(model: Model, data: Data, out: PathLike | None = None, **options: Any)
         model: A Classifier, or anything that `load_model` takes.
         data: The result of `load_data`, or anything that it takes.
         out: A folder for report.json, rows.parquet and report.html. Without it, nothing is stored.
-        options: The fields of the groups in `AuditOptions`, such as `conditions="indoor"`. docs/auditing.md has them.
+        options: Those of `tintproof audit --help`, such as `conditions="indoor"`. docs/auditing.md explains them.
     """
     return run_audit(model, data, None if out is None else Path(out), read_options(AuditOptions, "audit", options))
 
@@ -125,12 +98,12 @@ def run_audit(
         journal = Journal(out if out and ranks.leads else draft)
         earlier = ranks.from_leader(lambda: journal.earlier(running.progress) if measuring.resume else None)
         source = open_data(data, progress=running.progress)
-        most = measuring.target.most_images if measuring.target else None
+        most = PrecisionTarget(measuring.half_width).most_images if measuring.half_width else None
         sampler = Sampler(options.selection, options.labels, running, ranks)
         classifier, sample = sampler.sample(load_model(model, task=measuring.task), source, most, held_out=not is_inner)
         working = classifier.working_copy(pick_device(running.device))
         spec = _settled(classifier, sample, options, ranks)
-        running.progress.setting(f"Model: {classifier.name}, for {classifier.task.name}, on {working.mean.device}")
+        running.progress.setting(f"Model: {classifier.name}, for {classifier.task.name}, on {working.device}")
         running.progress.setting(f"Preprocessing: {classifier.preprocessing}, from {classifier.origin}")
         running.progress.setting(f"Data: {spec.images}")
 
@@ -163,7 +136,7 @@ def default_batch_size(model: Classifier) -> int:
     """A CPU is fastest while a batch's activations stay in its cache."""
     if model.preprocessing.keeps_shape:
         return 1
-    budget, most = (400_000, 64) if model.mean.is_cpu else (6_000_000, 512)
+    budget, most = (400_000, 64) if model.device.type == "cpu" else (6_000_000, 512)
     return max(1, min(most, budget // math.prod(model.preprocessing.size)))
 
 
@@ -178,7 +151,8 @@ def _settled(model: Classifier, sample: Sample, options: AuditOptions, ranks: Ra
     if measuring.field is not None:
         shift, field = _surveyed(model, sample, measuring.field, options, ranks)
         attacks = {shift.name: shift} | attacks
-    plans = plans_for(attacks, shifts, options.limits, measuring.target, model, int(sample.is_scored.sum()))
+    target = PrecisionTarget(measuring.half_width) if measuring.half_width else None
+    plans = plans_for(attacks, shifts, options.limits, target, model, int(sample.is_scored.sum()))
     labeled = images.label_kind is not None
     options.limits.require_applicable({key: plan.for_scoring() for key, plan in plans.items()}, labeled)
     return AuditSpec(
@@ -188,14 +162,14 @@ def _settled(model: Classifier, sample: Sample, options: AuditOptions, ranks: Ra
         fingerprint=fingerprint_of(images, ranks),
         plans=plans,
         limits=options.limits,
-        target=measuring.target,
+        target=target,
         seed=running.seed,
         field=field,
         settings={
             "trials": shifts.trials,
             "limit": options.selection.limit,
             "restrict_classes": measuring.restrict_classes,
-            "precision_target": measuring.target and measuring.target.half_width,
+            "precision_target": measuring.half_width,
         },
     )
 
@@ -243,10 +217,10 @@ def _report(
     run: Run, state: State, path: Path, invocation: Invocation, options: AuditOptions, is_inner: bool
 ) -> Report:
     spec, rows = run.spec, Rows.in_file(path, run.spec.model.task)
-    handful = rows.image_ids if len(rows.image_ids) <= MOST_PORTRAITS else []
+    handful = rows.image_ids if len(rows.image_ids) <= MOST_SINGLE_IMAGES else []
     every_strength = [(key, at) for key, each in run.attack_specs.items() for at in range(len(each.strengths) or 1)]
-    portraits = [run.portrait(image_id, every_strength) for image_id in handful]
-    observed = state.tally.observations(run.findings(state.batch_size), portraits)
+    singles = [run.single_image(image_id, every_strength) for image_id in handful]
+    observed = state.tally.observations(run.findings(state.batch_size), singles)
     expected = Expectations(
         accuracy=options.measuring.expected_accuracy,
         training_images=spec.model.training_images,
@@ -273,11 +247,10 @@ def _report(
         created=datetime.now(UTC),
         seconds=state.seconds,
     )
-    scoring = Scoring(run.attack_specs, expected, spec.field)
-    report = Report.of(score(scoring, rows, observed, provenance, run.schedule.scorer))
+    report = Report.of(score(run.attack_specs, rows, observed, expected, spec.field, provenance, run.schedule.scorer))
     if handful or is_inner:
         return report
-    return report.model_copy(update={"showcase": run.portrait(*showcase_of(report, rows), is_large=True)})
+    return report.model_copy(update={"showcase": run.single_image(*showcase_of(report, rows), is_large=True)})
 
 
 def _model_info(spec: AuditSpec) -> ModelInfo:
@@ -287,7 +260,7 @@ def _model_info(spec: AuditSpec) -> ModelInfo:
         fingerprint=spec.identity["model"],
         preprocessing=model.preprocessing.model_dump(mode="json"),
         preprocessing_text=str(model.preprocessing),
-        shield=model.shield is not None,
+        shield=model.front_end is not None,
         hardened=model.is_hardened,
         improvement=model.improvement,
         classes=spec.classes,
@@ -310,9 +283,9 @@ def _data_info(spec: AuditSpec, audited: int) -> DataInfo:
 
 
 def _invocation(spec: AuditSpec, out: Path | None, options: AuditOptions) -> Invocation:
-    model, data = spec.model.arguments, spec.images.arguments
+    model, data, labels = spec.model.arguments, spec.images.arguments, as_arguments(given_in(options.labels))
     skipping = ["--skip-unreadable"] if options.selection.skip_unreadable else []
-    inputs = [model[0], data[0], *model[1:], *data[1:], *options.labels.arguments, *skipping] if model and data else []
+    inputs = [model[0], data[0], *model[1:], *data[1:], *labels, *skipping] if model and data else []
     selection = ["--split", spec.images.split] if spec.images.split else []
     selection += ["--restrict-classes"] if options.measuring.restrict_classes else []
     field = os.fspath(given) if isinstance(given := options.measuring.field, str | os.PathLike) else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Proposal, TargetModel
 from tintproof.attacks.search import MixSearch
-from tintproof.auditing.pictures import LARGE_SIDE, Gallery, Seen, Tally, count_levels
+from tintproof.auditing.pictures import LARGE_SIDE, ExampleSampler, Predicted, Tally, count_levels
 from tintproof.auditing.spec import AuditSpec
 from tintproof.batch import Batch
 from tintproof.color.spaces import mean_difference, to_float
@@ -19,7 +19,7 @@ from tintproof.duplicates import signatures_of
 from tintproof.errors import reason
 from tintproof.models.engines import Engine
 from tintproof.options import Running
-from tintproof.report.schema import Portrait, Step
+from tintproof.report.schema import ShiftedView, SingleImage
 from tintproof.runtime.devices import MicroBatches
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.figures import Finding
@@ -63,10 +63,12 @@ class CleanImages:
         self._spec, self._engine, self._workers, self._gallery = spec, engine, workers, gallery
         self._places = np.full(len(spec.images), len(spec.images))
         self._places[spec.order] = np.arange(len(spec.order))
-        self._revisited = max((plan.looks[-1] for plan in spec.plans.values() if len(plan.looks) > 1), default=0)
+        self._revisited = max(
+            (plan.sample_sizes[-1] for plan in spec.plans.values() if len(plan.sample_sizes) > 1), default=0
+        )
         self._kept: dict[int, _Kept] = {}
 
-    def stream(self, pieces: Sequence[Indices]) -> Iterator[tuple[Batch, Seen]]:
+    def stream(self, pieces: Sequence[Indices]) -> Iterator[tuple[Batch, Predicted]]:
         """`pieces` are ascending positions, and all but the last are of one length."""
         are_kept = [all(position in self._kept for position in piece.tolist()) for piece in pieces]
         missing = [piece for piece, is_kept in zip(pieces, are_kept, strict=True) if not is_kept]
@@ -75,12 +77,12 @@ class CleanImages:
             batch, outputs = self._recalled(piece) if is_kept else self._with_outputs(next(decoded), piece)
             task = self._engine.model.task
             pixels = batch.pixels.to(outputs.device)
-            yield batch, _seen(self._engine, pixels, outputs, task.targets(outputs, batch.labels, piece))
+            yield batch, _predicted(self._engine, pixels, outputs, task.targets(outputs, batch.labels, piece))
 
     @torch.no_grad()
     def _with_outputs(self, batch: Batch, positions: Indices) -> tuple[Batch, Tensor]:
         if self._gallery is None:
-            outputs = self._engine.screened(to_float(batch.pixels.to(self._engine.model.mean.device)))
+            outputs = self._engine.screened(to_float(batch.pixels.to(self._engine.model.device)))
         else:
             outputs = self._gallery[positions]
         room = _BYTES_KEPT // (batch.pixels[0].nbytes + outputs[0].nbytes)
@@ -104,7 +106,7 @@ class Evaluator:
         """`attacks` are the plans', fitted if they learn from other images."""
         self._spec, self._engine, self._attacks, self._progress = spec, engine, attacks, running.progress
         self._targets = {key: target_model(engine, has_gradients, each.adaptive) for key, each in attacks.items()}
-        self._galleries = {key: Gallery(spec.seed, key, engine.model.task, spec.classes) for key in attacks}
+        self._samplers = {key: ExampleSampler(spec.seed, key, engine.model.task, spec.classes) for key in attacks}
         self._tally, self._rows = Tally(), list[pa.RecordBatch]()
 
     def cost(self, request: Request) -> int:
@@ -113,7 +115,7 @@ class Evaluator:
             return 1
         return len(request.passes) * max(1, self._attacks[request.key].budget(self._targets[request.key]))
 
-    def evaluate(self, batch: Batch, clean: Seen, positions: Indices, requests: Sequence[Request]) -> None:
+    def evaluate(self, batch: Batch, clean: Predicted, positions: Indices, requests: Sequence[Request]) -> None:
         """`positions` are those of the batch's images among all of the audit's."""
         levels = count_levels(batch.pixels)
         for key in dict.fromkeys(request.key for request in requests if request.key != CLEAN):
@@ -131,14 +133,16 @@ class Evaluator:
             SCHEMA.names.index("round"), "round", pa.array(np.full(len(rows), round_number, np.int32))
         )
         tally.counts.update(self._engine.counts)
-        tally.examples = {key: gallery.kept for key, gallery in self._galleries.items()}
+        tally.examples = {key: sampler.kept for key, sampler in self._samplers.items()}
         self._engine.counts.clear()
         self._tally, self._rows = Tally(), []
         return tally, rows
 
-    def portrait(self, image: Batch, clean: Seen, passes: Iterable[tuple[str, int]], is_large: bool) -> Portrait:
+    def single_image(
+        self, image: Batch, clean: Predicted, passes: Iterable[tuple[str, int]], is_large: bool
+    ) -> SingleImage:
         """One image under each of these passes. It leaves no rows. If `is_large`, so is the picture of the first."""
-        task, titles, steps = self._engine.model.task, self._spec.classes, list[Step]()
+        task, titles, steps = self._engine.model.task, self._spec.classes, list[ShiftedView]()
         large = {"side": LARGE_SIDE} if is_large else {}
         views = []
         for key, number in passes:
@@ -146,7 +150,7 @@ class Evaluator:
             view = attacked.view(0, clean, task, titles, **({} if steps else large))
             levels = self._spec.plans[key].attack.levels()
             steps.append(
-                Step(
+                ShiftedView(
                     **dict(view),
                     attack=key,
                     strength=levels[number].label if levels else None,
@@ -157,9 +161,9 @@ class Evaluator:
             views.append(attacked)
         label = None if (labels := _classes_of(image)) is None else titles[labels[0]]
         as_it_is = clean.view(0, views[0] if is_large else clean, task, titles, **large)
-        return Portrait(image_id=image.ids[0], label=label, clean=as_it_is, steps=steps)
+        return SingleImage(image_id=image.ids[0], label=label, clean=as_it_is, steps=steps)
 
-    def _record_clean(self, batch: Batch, clean: Seen, positions: Indices) -> None:
+    def _record_clean(self, batch: Batch, clean: Predicted, positions: Indices) -> None:
         groups = self._spec.images.groups
         rows = new_rows(
             CLEAN,
@@ -176,22 +180,22 @@ class Evaluator:
         self._rows.append(rows)
         self._tally.counts["gray images"] += _count_gray(batch.pixels)
 
-    def _truths(self, batch: Batch, clean: Seen, positions: Indices) -> list[Answers] | None:
+    def _truths(self, batch: Batch, clean: Predicted, positions: Indices) -> list[Answers] | None:
         reduced = None if batch.labels is None else self._engine.model.task.truths(clean.predictions)
         return reduced or self._spec.annotations(positions)
 
-    def _attack(self, request: Request, number: int, batch: Batch, clean: Seen) -> None:
+    def _attack(self, request: Request, number: int, batch: Batch, clean: Predicted) -> None:
         key, task, labels = request.key, self._engine.model.task, _classes_of(batch)
         plan = self._spec.plans[key]
         targets, trials = clean.targets.cpu().numpy(), plan.trials(self._spec.seed, number, batch.ids)
         right = task.keeps(clean.predictions, targets) & ~task.unanswered(clean.predictions)
 
-        def record(rows: Indices, attacked: Seen, parameters: Tensor | None, queries: Indices | None) -> None:
+        def record(rows: Indices, attacked: Predicted, parameters: Tensor | None, queries: Indices | None) -> None:
             ids, original = [batch.ids[row] for row in rows], clean.at(rows)
             distances = np.full(len(rows), np.nan, np.float32)
             if len(broken := np.flatnonzero(right[rows] & ~task.keeps(attacked.predictions, targets[rows]))):
                 distances[broken] = mean_difference(original.pixels[broken], attacked.pixels[broken]).cpu()
-                self._galleries[key].offer(ids, trials[rows], distances, original, attacked)
+                self._samplers[key].offer(ids, trials[rows], distances, original, attacked)
             columns = {
                 "trial": trials[rows],
                 "strength": [plan.levels[number].label] * len(rows) if plan.levels else None,
@@ -218,7 +222,9 @@ class Evaluator:
         if len(rows := np.flatnonzero(~worth_attacking)):
             record(rows, clean.at(rows), None, np.zeros_like(rows))
 
-    def _shifted(self, key: str, number: int, ids: Sequence[str], clean: Seen, exact: bool) -> tuple[Seen, Proposal]:
+    def _shifted(
+        self, key: str, number: int, ids: Sequence[str], clean: Predicted, exact: bool
+    ) -> tuple[Predicted, Proposal]:
         plan, attack = self._spec.plans[key], self._attacks[key]
         level = plan.levels[number] if plan.levels else None
         # Every strength gets the same draws, so that only the strength differs.
@@ -228,15 +234,15 @@ class Evaluator:
         pixels = attack.render(clean.pixels, proposal.parameters)
         with torch.no_grad():
             outputs = (self._engine.exact if exact else self._engine.screened)(to_float(pixels))
-        return _seen(self._engine, pixels, outputs, clean.targets), proposal
+        return _predicted(self._engine, pixels, outputs, clean.targets), proposal
 
 
-def _seen(engine: Engine, pixels: Tensor, outputs: Tensor, targets: Tensor) -> Seen:
+def _predicted(engine: Engine, pixels: Tensor, outputs: Tensor, targets: Tensor) -> Predicted:
     task = engine.model.task
     answers, confidences, margins = (
         read(outputs, targets).cpu().numpy() for read in (task.predict, task.confidence, task.margin)
     )
-    return Seen(pixels, answers, confidences, margins, targets, outputs)
+    return Predicted(pixels, answers, confidences, margins, targets, outputs)
 
 
 def _classes_of(batch: Batch) -> Indices | None:

@@ -11,11 +11,10 @@ from tintproof.auditing.spec import Sample, class_matches, paired
 from tintproof.calibrating import OTHER_THINGS, Survey, field_photos
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import LabelRules
-from tintproof.data.layout import Layout
 from tintproof.data.opening import Data
 from tintproof.errors import InputError, UnreadableImage
 from tintproof.models.classifier import Classifier
-from tintproof.options import Running, Selection
+from tintproof.options import Layout, Running, Selection
 from tintproof.report.schema import FieldInfo, FieldPictures
 from tintproof.report.store import Report
 from tintproof.runtime.ranks import Ranks

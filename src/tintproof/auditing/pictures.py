@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from tintproof.color.spaces import from_hsv
-from tintproof.report.schema import Example, Histogram, Portrait, View
+from tintproof.report.schema import Example, Histogram, SingleImage, View
 from tintproof.report.scoring import Observations
 from tintproof.report.store import Report
 from tintproof.report.verdict import worst_condition
@@ -39,7 +39,7 @@ _MOST_NAMED = 6  # More names than these would hide the picture.
 _NOT_SHOWN = ("tint", "leak")  # Too faint to see in a thumbnail.
 
 
-class Seen(NamedTuple):
+class Predicted(NamedTuple):
     """A batch's pixels, clean or attacked, and what the model said of them."""
 
     pixels: Tensor
@@ -49,12 +49,14 @@ class Seen(NamedTuple):
     targets: Tensor
     outputs: Tensor
 
-    def at(self, rows: Indices) -> "Seen":
+    def at(self, rows: Indices) -> "Predicted":
         if len(rows) == len(self.pixels):
             return self
-        return Seen._make(column[rows] for column in self)
+        return Predicted._make(column[rows] for column in self)
 
-    def view(self, row: int, beside: "Seen", task: Task, titles: Sequence[str], side: int = _THUMBNAIL_SIDE) -> View:
+    def view(
+        self, row: int, beside: "Predicted", task: Task, titles: Sequence[str], side: int = _THUMBNAIL_SIDE
+    ) -> View:
         """Boxes that are not in the answer of `beside` stand out."""
         answer, pixels = self.predictions[row], self.pixels[row].cpu()
         if overlay := task.overlay(self.outputs[row], self.targets[row]):
@@ -92,13 +94,13 @@ class Tally(BaseModel):
         strengths = self.after.setdefault(key, {})
         strengths[strength] = np.add(strengths.get(strength, 0), levels).tolist()
 
-    def observations(self, findings: list[Finding], portraits: list[Portrait]) -> Observations:
+    def observations(self, findings: list[Finding], singles: list[SingleImage]) -> Observations:
         return Observations(
             findings=findings,
             gray_images=self.counts["gray images"],
             examples={key: [each for _, each in sorted(self.examples.get(key, {}).items())] for key in self.before},
             changing=self.changing,
-            portraits=portraits,
+            single_images=singles,
             histograms_before={key: _as_histogram(levels) for key, levels in self.before.items()},
             histograms_after={
                 key: {strength: _as_histogram(levels) for strength, levels in strengths.items()}
@@ -107,7 +109,7 @@ class Tally(BaseModel):
         )
 
 
-class Gallery:
+class ExampleSampler:
     """A seeded sample of the images that one attack broke, each at the mildest shift that broke it."""
 
     def __init__(self, seed: int, attack: str, task: Task, class_titles: Sequence[str]) -> None:
@@ -115,7 +117,7 @@ class Gallery:
         self.kept: dict[int, Example] = {}
 
     def offer(
-        self, ids: Sequence[str], trials: Indices, distances: NDArray[np.float32], clean: Seen, attacked: Seen
+        self, ids: Sequence[str], trials: Indices, distances: NDArray[np.float32], clean: Predicted, attacked: Predicted
     ) -> None:
         """`distances` is NaN for the images that did not break."""
         broken = np.flatnonzero(~np.isnan(distances)).tolist()

@@ -35,7 +35,7 @@ from tintproof.data.labels import model_labels
 from tintproof.errors import InputError, differences
 from tintproof.models.engines import CALIBRATION_IMAGES, Engine, EngineChoice, Tuning
 from tintproof.options import Running
-from tintproof.report.schema import Portrait
+from tintproof.report.schema import SingleImage
 from tintproof.report.store import RUN_FOLDER
 from tintproof.report.wording import duration
 from tintproof.runtime.files import atomic_file, draft_of, in_the_way, is_signed, read_json, read_stored
@@ -48,7 +48,7 @@ from tintproof.stats.rows import read_rows, write_rows
 from tintproof.stats.sequential import Request, Round, Schedule
 
 FORMAT_VERSION = 3
-_PROGRESS, STATE = ".progress", "state.json"
+_PROGRESS, _STATE = ".progress", "state.json"
 
 SECONDS_BETWEEN_SAVES = 15
 
@@ -78,10 +78,10 @@ class Journal:
 
     def may_replace(self, overwrite: bool, resume: bool) -> bool:
         """Refuse a folder that is in use. An audit that was started over a finished one may resume over it too."""
-        unfinished = (self._folder / STATE).exists()
-        is_ours = is_signed(self._folder / STATE, b'"tuning":') or self._part(0).exists()
+        unfinished = (self._folder / _STATE).exists()
+        is_ours = is_signed(self._folder / _STATE, b'"tuning":') or self._part(0).exists()
         if self._folder.is_file() or (unfinished and not is_ours):
-            raise in_the_way(self._folder / STATE if unfinished else self._folder)
+            raise in_the_way(self._folder / _STATE if unfinished else self._folder)
         if unfinished and not (overwrite or resume):
             raise InputError(
                 f"{self._out} holds an unfinished audit. Pass --resume to go on, or --overwrite to start over."
@@ -91,7 +91,7 @@ class Journal:
 
     def earlier(self, progress: Progress) -> State | None:
         """The state that an interrupted audit left."""
-        if not (path := self._folder / STATE).exists():
+        if not (path := self._folder / _STATE).exists():
             return None
         remedy = "Start over with --overwrite alone."
         if read_json(path, remedy).get("format_version") in range(1, FORMAT_VERSION):
@@ -118,7 +118,7 @@ class Journal:
         for tally, _ in results:
             state.tally.add(tally)
         self.count_time(state)
-        with atomic_file(self._folder / STATE) as draft:
+        with atomic_file(self._folder / _STATE) as draft:
             draft.write_text(state.model_dump_json(), "utf-8")
 
     def count_time(self, state: State) -> None:
@@ -132,7 +132,7 @@ class Journal:
         """Remove the journal's own files, and nothing else that lies in a folder of this name."""
         parts = [path for path in self._folder.glob("rows-*.parquet") if path.stem[5:].isdecimal()]
         # The state goes first, so that a kill leaves none without its rows.
-        for path in (self._folder / STATE, *parts, self._part(len(parts))):
+        for path in (self._folder / _STATE, *parts, self._part(len(parts))):
             path.unlink(missing_ok=True)
             draft_of(path).unlink(missing_ok=True)
         with suppress(OSError):
@@ -147,7 +147,7 @@ class Run:
 
     def __init__(self, spec: AuditSpec, engine: Engine, journal: Journal, ranks: Ranks, running: Running) -> None:
         self.spec, self._engine, self._journal, self.ranks = spec, engine, journal, ranks
-        self._running, self._progress, self.device = running, running.progress, engine.model.mean.device
+        self._running, self._progress, self.device = running, running.progress, engine.model.device
         attacks = [plan.attack for plan in spec.plans.values()]
         self._gradients = probe_gradients(engine) if any(each.queries_model for each in attacks) else Gradients()
         model = target_model(engine, self._gradients.usable)
@@ -183,16 +183,16 @@ class Run:
             current, finished = ranks.from_leader(self.schedule.next_round), set()
         self._journal.record(state, self._unsaved)
 
-    def portrait(self, image_id: str, passes: Sequence[tuple[str, int]], is_large: bool = False) -> Portrait:
+    def single_image(self, image_id: str, passes: Sequence[tuple[str, int]], is_large: bool = False) -> SingleImage:
         """After `work`."""
         ((image, clean),) = self._clean.stream([np.array([self.spec.images.ids.index(image_id)])])
-        return self._evaluator.portrait(image, clean, passes, is_large)
+        return self._evaluator.single_image(image, clean, passes, is_large)
 
     def findings(self, batch_size: int) -> list[Finding]:
         probe = list(self._batches(self.spec.order[:PROBE_IMAGES], batch_size))
         # A search of a few images out of many is only a glance, and not worth checking at half of its own cost.
         least = min(len(self.spec.images), 3 * PROBE_IMAGES)
-        attacks = [plan.attack for plan in self.spec.plans.values() if plan.looks[-1] >= least]
+        attacks = [plan.attack for plan in self.spec.plans.values() if plan.sample_sizes[-1] >= least]
         return list(probe_model(self._engine, probe, attacks, self._gradients, self.spec.seed))
 
     def _announce(self, usual_seconds: float, clearing_seconds: float) -> None:
@@ -236,7 +236,7 @@ class Run:
         while size > 1 and size * cost * state.tuning.seconds_per_image > _SECONDS_IN_HAND:
             size //= 2
         pieces = [positions[start : start + size] for start in range(0, len(positions), size)]
-        mine = [pieces[number] for number in self.ranks.share(range(len(pieces)))]
+        mine = [pieces[number] for number in self.ranks.portion(range(len(pieces)))]
         waiting, is_done = zip(mine, self._clean.stream(mine), strict=True), not pieces
         while not is_done:
             deadline, is_done = time.monotonic() + SECONDS_BETWEEN_SAVES, True
@@ -267,12 +267,12 @@ class Run:
             return None
         # Whole batches, so that the outputs are the same at any number of ranks.
         batch_of = np.arange(len(images)) // state.batch_size
-        mine, outputs = np.flatnonzero(np.isin(batch_of, self.ranks.share(range(batch_of[-1] + 1)))), []
+        mine, outputs = np.flatnonzero(np.isin(batch_of, self.ranks.portion(range(batch_of[-1] + 1)))), []
         self._progress.start("Embedding the clean images", len(mine))
         for batch in self._batches(mine, state.batch_size):
             outputs.append(self._engine.exact(to_float(batch.pixels)).cpu())
             self._progress.advance(len(batch))
-        gallery = torch.cat([each for part in self.ranks.gather(outputs) for each in part]).to(model.mean.device)
+        gallery = torch.cat([each for part in self.ranks.gather(outputs) for each in part]).to(model.device)
         model.task = model.task.among(gallery, model_labels(images, self.spec.sample.matches), self.spec.sample.related)
         return gallery
 
@@ -280,7 +280,7 @@ class Run:
         """It learns from images that it is not scored on."""
         if not (count := plan.attack.fit_size):
             return plan.attack
-        others = list(self._batches(self.spec.order[plan.looks[-1] :][:count], batch_size))
+        others = list(self._batches(self.spec.order[plan.sample_sizes[-1] :][:count], batch_size))
         draws = Draws.keyed(self.spec.seed, plan.attack.name, 0, ["fit"])
         return plan.attack.fitted(others, target_model(self._engine, self._gradients.usable), draws)
 

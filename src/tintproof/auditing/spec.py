@@ -25,14 +25,14 @@ from tintproof.models.classifier import Classifier
 from tintproof.models.loading import load_model
 from tintproof.models.transformers_models import ZeroShot
 from tintproof.options import Running, Selection
-from tintproof.report.schema import MOST_PORTRAITS, FieldInfo
+from tintproof.report.schema import MOST_SINGLE_IMAGES, FieldInfo
 from tintproof.report.scoring import NOTABLE_SHARE
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.randomness import Draws
 from tintproof.runtime.ranks import Ranks
 from tintproof.stats.figures import MEAN, AttackSpec, Strength
 from tintproof.stats.limits import Limits
-from tintproof.stats.sequential import CLEARING_LOOK, PrecisionTarget, doubling_looks, looks_for_the_mean
+from tintproof.stats.sequential import CLEARING_SAMPLE, PrecisionTarget, doubling_sizes, sizes_for_the_mean
 from tintproof.tasks import CLASSIFICATION, EMBEDDING, MULTI_LABEL, Answers
 
 _LABELS_IN_WORDS = {"one class": "one class for each image", "sets": "several labels for an image"}
@@ -42,10 +42,10 @@ _FEWEST_MATRICES = 50
 _MOST_MATRICES = 200
 _IMAGES_PER_MATRIX = 16
 
-# The default suite's first look at a strength takes this many pixels, so that large images cost no more than small.
-_PIXELS_AT_A_FIRST_LOOK = 500_000
-# What does not decide the verdict gets these multiples of that look.
-_FIRST_LOOKS_FOR_ONE_PASS, _FIRST_LOOKS_FOR_A_SEARCH = 4, 0.2
+# The default suite's first sample for a strength takes this many pixels, so that large images cost no more than small.
+_PIXELS_IN_A_FIRST_SAMPLE = 500_000
+# What does not decide the verdict gets these multiples of that sample.
+_FIRST_SAMPLES_FOR_ONE_PASS, _FIRST_SAMPLES_FOR_A_SEARCH = 4, 0.2
 _MOST_IMAGES_FOR_A_SEARCH = 32
 _MOST_ROWS = 500_000_000
 
@@ -73,7 +73,7 @@ class Sampler(NamedTuple):
         source = source.labeled_with(model.task.label_kind)
         for split in self._splits(source) if held_out and model.training_images is not None else ():
             settled, sample = self._of_split(model, source, split, most, held_out=True)
-            if len(sample.images) > MOST_PORTRAITS:
+            if len(sample.images) > MOST_SINGLE_IMAGES:
                 return settled, sample
         return self._of_split(model, source, self.selection.split, most, held_out=False)
 
@@ -195,13 +195,13 @@ def _with_the_likely_task(model: Classifier, images: ImageSet) -> Classifier:
 
 @dataclass(frozen=True)
 class Plan:
-    """An attack's share of an audit. It takes images in the audit's random order, and may stop at any of `looks`.
+    """An attack's part of an audit. It takes images in the audit's order, and may stop at any of `sample_sizes`.
 
     Each image is attacked once in each pass. A pass deals the images out among `trials_per_pass` trials.
     """
 
     attack: Attack
-    looks: tuple[int, ...]
+    sample_sizes: tuple[int, ...]
     passes: int = 1
     trials_per_pass: int = 1
     named: bool = True
@@ -210,21 +210,21 @@ class Plan:
     def of(
         cls,
         attack: Attack,
-        looks: tuple[int, ...],
+        sample_sizes: tuple[int, ...],
         trials: int | None,
         most_matrices: int = 0,
         named: bool = True,
     ) -> "Plan":
         if levels := attack.levels():
-            return cls(attack, looks, len(levels), named=named)
+            return cls(attack, sample_sizes, len(levels), named=named)
         if attack.randomness == "none":
-            return cls(attack, looks, named=named)
+            return cls(attack, sample_sizes, named=named)
         if trials is not None or attack.randomness == "per-image":
-            return cls(attack, looks, trials or 1, named=named)
+            return cls(attack, sample_sizes, trials or 1, named=named)
         if not named:
-            return cls(attack, looks, 1, _MOST_MATRICES, named)
-        per_pass = min(max(1, looks[0] // _IMAGES_PER_MATRIX), max(_MOST_MATRICES, most_matrices))
-        return cls(attack, looks, math.ceil(_FEWEST_MATRICES / per_pass), per_pass)
+            return cls(attack, sample_sizes, 1, _MOST_MATRICES, named)
+        per_pass = min(max(1, sample_sizes[0] // _IMAGES_PER_MATRIX), max(_MOST_MATRICES, most_matrices))
+        return cls(attack, sample_sizes, math.ceil(_FEWEST_MATRICES / per_pass), per_pass)
 
     @cached_property
     def levels(self) -> list[Level]:
@@ -251,7 +251,7 @@ class Plan:
             scope=attack.scope,
             settings=self.settings,
             randomness=attack.randomness,
-            looks=self.looks,
+            sample_sizes=self.sample_sizes,
             strengths=tuple(Strength(level.label, level.position) for level in attack.levels()),
             neutral=attack.neutral,
             query_budget=attack.budget(model) if model else 0,
@@ -267,16 +267,16 @@ def full_sample(attack: Attack, available: int) -> tuple[int]:
     return (min(available, attack.sample_size or available),)
 
 
-def economical_looks(attack: Attack, available: int, pixels: int) -> tuple[int, ...]:
+def economical_sizes(attack: Attack, available: int, pixels: int) -> tuple[int, ...]:
     """Where an attack that the default suite added may stop."""
     if attack.name == MEAN:
-        return looks_for_the_mean(available)
-    first = doubling_looks(min(CLEARING_LOOK, _PIXELS_AT_A_FIRST_LOOK / pixels), available)[0]
+        return sizes_for_the_mean(available)
+    first = doubling_sizes(min(CLEARING_SAMPLE, _PIXELS_IN_A_FIRST_SAMPLE / pixels), available)[0]
     if attack.queries_model:
         last = full_sample(attack, available)[0]
-        few = min(last, _MOST_IMAGES_FOR_A_SEARCH, math.ceil(first * _FIRST_LOOKS_FOR_A_SEARCH))
-        return tuple(sorted({few, *doubling_looks(2 * few, last)}))
-    return doubling_looks(first if attack.levels() else first * _FIRST_LOOKS_FOR_ONE_PASS, available)
+        few = min(last, _MOST_IMAGES_FOR_A_SEARCH, math.ceil(first * _FIRST_SAMPLES_FOR_A_SEARCH))
+        return tuple(sorted({few, *doubling_sizes(2 * few, last)}))
+    return doubling_sizes(first if attack.levels() else first * _FIRST_SAMPLES_FOR_ONE_PASS, available)
 
 
 def plans_for(
@@ -287,7 +287,7 @@ def plans_for(
     model: Classifier,
     available: int,
 ) -> dict[str, Plan]:
-    """An attack that was named has its full sample. The others get more than a first look only to decide something."""
+    """An attack that was named has its full sample. The others go beyond a first one only to decide something."""
     plans = {}
     for key, attack in attacks.items():
         if attack.fit_size and model.task is not CLASSIFICATION:
@@ -298,12 +298,18 @@ def plans_for(
         plan = Plan.of(attack, full_sample(attack, available), shifts.trials, target.matrices if target else 0)
         plans[key] = replace(plan, named=named)
         is_set_otherwise = (target and not attack.sample_size) or (shifts.trials and attack.scope == "stress")
-        if named or shifts.full_budget or is_set_otherwise or attack.scope == "field" or available <= MOST_PORTRAITS:
+        if (
+            named
+            or shifts.full_budget
+            or is_set_otherwise
+            or attack.scope == "field"
+            or available <= MOST_SINGLE_IMAGES
+        ):
             continue
-        looks = economical_looks(attack, available, math.prod(model.preprocessing.size))
+        sample_sizes = economical_sizes(attack, available, math.prod(model.preprocessing.size))
         decides = attack.scope == "camera" or limits.shares_for(key, plans[key].for_scoring())
-        plans[key] = Plan.of(attack, looks if decides else looks[:1], shifts.trials, named=False)
-    if (rows := sum(plan.looks[-1] * plan.passes for plan in plans.values())) > _MOST_ROWS:
+        plans[key] = Plan.of(attack, sample_sizes if decides else sample_sizes[:1], shifts.trials, named=False)
+    if (rows := sum(plan.sample_sizes[-1] * plan.passes for plan in plans.values())) > _MOST_ROWS:
         raise InputError(f"This audit would make {rows:,} predictions, over {_MOST_ROWS:,}. Lower --trials or --limit.")
     return plans
 
@@ -342,7 +348,7 @@ class AuditSpec:
             "seed": self.seed,
             **self.settings,
             "attacks": [(key, plan.settings) for key, plan in self.plans.items()],
-            "samples": {key: plan.looks for key, plan in self.plans.items()},
+            "samples": {key: plan.sample_sizes for key, plan in self.plans.items()},
             "limits": asdict(self.limits) if any(not plan.named for plan in self.plans.values()) else None,
         }
 

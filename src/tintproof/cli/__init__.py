@@ -3,39 +3,49 @@
 import atexit
 import gc
 from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from tintproof.cli import demo, fixing, gating, measuring, studying
+from tintproof.cli import audit, demo, harden, paper
 from tintproof.cli.console import with_exit_codes
-from tintproof.cli.groups import with_groups
-from tintproof.cli.options import Version
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tintproof {version('tintproof')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root(version: Version = False) -> None:
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     """Find out whether a vision model breaks when colors shift, see where, and fix it."""
 
 
 _COMMANDS: tuple[Callable[..., None], ...] = (
     demo.demo,
-    measuring.audit,
-    fixing.calibrate,
-    fixing.harden,
-    measuring.compare,
-    gating.gate,
-    measuring.attacks,
-    fixing.train,
-    measuring.perturb,
-    fixing.export,
-    studying.reproduce,
+    audit.audit,
+    harden.calibrate,
+    harden.harden,
+    audit.compare,
+    audit.gate,
+    paper.attacks,
+    paper.train,
+    paper.perturb,
+    harden.export,
+    paper.reproduce,
 )
 for _command in _COMMANDS:
-    app.command()(with_groups(with_exit_codes(_command)))
+    app.command()(with_exit_codes(_command))
 
 
 def main() -> None:

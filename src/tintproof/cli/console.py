@@ -15,8 +15,7 @@ import typer
 from rich import progress as bars
 from rich.console import Console, Group, RenderableType
 
-from tintproof.errors import InputError, LostRank
-from tintproof.runtime.devices import is_out_of_memory
+from tintproof.errors import InputError, LostRank, is_out_of_memory
 from tintproof.runtime.progress import Progress
 from tintproof.runtime.text import plain
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Option
 
 import tintproof
-from tintproof.cli import options as o
 from tintproof.cli.console import TerminalProgress, heading, say, show
+from tintproof.cli.options import with_options
 from tintproof.runtime.files import atomic_file, require_replaceable
 
 _NOTE = (
@@ -16,10 +16,10 @@ _NOTE = (
 )
 
 
+@with_options("overwrite", "device")
 def demo(
     out: Annotated[Path, Option(metavar="FOLDER", help="Where the images, models and pages go.")] = Path("runs/demo"),
-    overwrite: o.Overwrite = False,
-    device: o.Device = "auto",
+    **options: Any,
 ) -> None:
     """Train a small model on bundled photos, watch it break under a lamp, and fix it."""
     from tintproof import demo as subject
@@ -30,10 +30,10 @@ def demo(
     views, model, hardened, before, after = (
         out / name for name in ("views.zip", "model", "hardened", "before", "after")
     )
-    require_replaceable(page := out / "demo.html", is_comparison_page, overwrite)
-    subject.write_views(views, overwrite)
+    require_replaceable(page := out / "demo.html", is_comparison_page, options["overwrite"])
+    subject.write_views(views, options["overwrite"])
     with _QuietProgress() as progress:
-        options: dict[str, Any] = {"device": device, "overwrite": overwrite, "progress": progress}
+        options["progress"] = progress
         auditing = {"suite": "camera", "conditions": subject.CONDITIONS, "split": "test", "engine": "plain", **options}
 
         heading("1. Training a small model on views of four photos")

@@ -21,7 +21,7 @@ _BRADFORD = torch.tensor([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], 
 # Columns: the optical densities of hematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 _STAINS = torch.tensor([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]).T
 # Noise is read from one stored sequence, which is far quicker than drawing it. A prime length lines up with no image.
-NOISE_LENGTH = 524_287
+_NOISE_LENGTH = 524_287
 _SLOPE_OF_A_ROOT = 0.5
 
 _CLIPPING_STARTS, _MOST_WAVES = 0.9, 3
@@ -133,7 +133,7 @@ def draw_shots(conditions: Conditions, uniform: Tensor) -> Tensor:
 def photographed(images: Tensor, parameters: Tensor) -> Tensor:
     """Images `(N, 3, H, W)` in 0..1 under packed shots, unclipped. Steps that change nothing are left out."""
     shot = Shot.unpacked(parameters.cpu().expand(len(images), -1))
-    images = with_grain(images, shot.grain, shot.noise_offset)
+    images = _with_grain(images, shot.grain, shot.noise_offset)
     if (shot.stains != 1).any():
         images = stained(images, shot.stains.to(images))
     mixing = leak_matrix(shot.leaks) @ lighting_matrix(shot.kelvin[:, 0], shot.tint[:, 0])
@@ -168,7 +168,8 @@ def with_highlights_unclipped(images: Tensor, settings: Tensor) -> Tensor:
     rows, columns = (torch.linspace(0, _MOST_WAVES, side, device=images.device) for side in images.shape[2:])
     waves = (torch.pi * (down * rows[:, None] + across * columns + phase)).cos().square()
     clipped = ((images - _CLIPPING_STARTS) / (1 - _CLIPPING_STARTS)).clamp(0, 1)
-    return images * (1 + headroom * waves * clipped) / (1 + headroom)
+    gains: Tensor = (1 + headroom * waves * clipped) / (1 + headroom)
+    return images * gains
 
 
 def leak_matrix(leaks: Tensor) -> Tensor:
@@ -185,21 +186,21 @@ def stained(images: Tensor, factors: Tensor) -> Tensor:
     return (-affine(amounts * factors[..., None, None], _STAINS)).exp()
 
 
-def with_grain(images: Tensor, deviations: Tensor, offsets: Tensor) -> Tensor:
+def _with_grain(images: Tensor, deviations: Tensor, offsets: Tensor) -> Tensor:
     """Add normal noise. For each image, `offsets` `(N, 1)` in 0..1 say where in the stored sequence it starts."""
     if not deviations.any():
         return images
     count = images.shape[1:].numel()
-    sequence = noise_sequence(2 + count // NOISE_LENGTH, images.device)
-    starts = (offsets[:, 0].double() * NOISE_LENGTH).long().tolist()
+    sequence = _noise_sequence(2 + count // _NOISE_LENGTH, images.device)
+    starts = (offsets[:, 0].double() * _NOISE_LENGTH).long().tolist()
     noise = torch.stack([sequence[start : start + count] for start in starts]).view(images.shape)
     return (images + deviations.to(images)[..., None, None] * noise).clamp(0, 1)
 
 
 @cache
-def noise_sequence(repeats: int, device: torch.device) -> Tensor:
+def _noise_sequence(repeats: int, device: torch.device) -> Tensor:
     """NumPy keeps the stream of this older generator the same for good, so stored parameters replay."""
-    normal = np.random.RandomState(0).standard_normal(NOISE_LENGTH)
+    normal = np.random.RandomState(0).standard_normal(_NOISE_LENGTH)
     return torch.from_numpy(normal).float().repeat(repeats).to(device)
 
 
@@ -219,8 +220,8 @@ class Lights:
         """For mode RGB."""
         number = int(which * len(self._grains))
         if grain := self._grains[number]:
-            pixels, start = np.asarray(picture), int(noise_offset * NOISE_LENGTH)
-            noise = _noise_levels(grain, 2 + pixels.size // NOISE_LENGTH)[start : start + pixels.size]
+            pixels, start = np.asarray(picture), int(noise_offset * _NOISE_LENGTH)
+            noise = _noise_levels(grain, 2 + pixels.size // _NOISE_LENGTH)[start : start + pixels.size]
             noisy = noise.reshape(pixels.shape) + pixels
             picture = Image.fromarray(noisy.clip(0, 255, out=noisy).astype(np.uint8))
         return picture.filter(ImageFilter.Color3DLUT(_TABLE_KNOTS, self._tables[number]))
@@ -240,7 +241,7 @@ class Lights:
     def _on_floats(self, images: Tensor, draws: Tensor) -> Tensor:
         numbers = (draws[:, 0].double() * len(self._grains)).long().tolist()
         grains = torch.tensor([self._grains[number] for number in numbers]) / 255
-        colors = with_grain(images, grains[:, None], draws[:, 1:]).movedim(1, -1)[:, None] * 2 - 1
+        colors = _with_grain(images, grains[:, None], draws[:, 1:]).movedim(1, -1)[:, None] * 2 - 1
         tables = (
             torch.from_numpy(self._tables[numbers])
             .to(images.device)
@@ -251,4 +252,4 @@ class Lights:
 
 @lru_cache(maxsize=64)
 def _noise_levels(grain: int, repeats: int) -> NDArray[np.int16]:
-    return (grain * noise_sequence(repeats, torch.device("cpu"))).round().short().numpy()
+    return (grain * _noise_sequence(repeats, torch.device("cpu"))).round().short().numpy()

@@ -37,7 +37,7 @@ _OTHER_FRAMING, _OTHER_THINGS = 0.2, 0.5
 _LOOKING_ALIKE = 0.8  # As a correlation between two photos' light and dark.
 
 
-def identity_curves() -> Tensor:
+def _identity_curves() -> Tensor:
     return torch.linspace(0, 1, KNOTS).expand(3, -1)
 
 
@@ -216,9 +216,9 @@ class Match:
         p_value = _hotelling_p_value(*self._within_classes(rows))
         # The curves match the photos to those of the user's own that they resemble, whatever share those have.
         ours = own.quantiles(alike.flatten().bincount(minlength=len(own)).float())
-        undoing = fit_curves(theirs, ours) if p_value <= _CHANCE else identity_curves()
+        undoing = fit_curves(theirs, ours) if p_value <= _CHANCE else _identity_curves()
         if p_value > _CHANCE or nearer.mean() <= nearer.std() / len(rows) ** 0.5:
-            return Light(rows, p_value, False, identity_curves(), identity_curves(), undoing)
+            return Light(rows, p_value, False, _identity_curves(), _identity_curves(), undoing)
         return Light(rows, p_value, True, undoing, fit_curves(ours, theirs), undoing)
 
     def _within_classes(self, rows: Tensor) -> tuple[Tensor, Tensor]:

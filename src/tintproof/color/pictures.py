@@ -11,8 +11,6 @@ from PIL import ExifTags, Image, ImageFile
 
 from tintproof.errors import InputError, UnreadableImage
 
-BIT_DEPTHS = range(8, 17)
-
 # Sensors of 10, 12 and 14 bits never reach this value, and a picture that is really 16-bit nearly always does.
 _BEYOND_14_BITS = 2**14
 _UPRIGHT = {

@@ -48,7 +48,7 @@ def without_unreadable(images: ImageSet, workers: int | None, progress: Progress
             return error.problem
         return None
 
-    mine, found = images.take(ranks.share(range(len(images)))), {}
+    mine, found = images.take(ranks.portion(range(len(images)))), {}
     progress.start("Checking images", len(mine))
     for image_id, problem in zip(mine.ids, _in_order(problem_with, mine, workers, 64), strict=True):
         if problem:
@@ -65,12 +65,12 @@ def without_unreadable(images: ImageSet, workers: int | None, progress: Progress
 
 def fingerprint_of(images: ImageSet, ranks: Ranks) -> Fingerprint:
     """Each rank reads only its share of the files."""
-    digests = list(images.take(ranks.share(range(len(images)))).digests())
+    digests = list(images.take(ranks.portion(range(len(images)))).digests())
     return images.fingerprint_from(chain.from_iterable(ranks.gather(digests)))
 
 
 def signatures_in(images: ImageSet, prepare: Prepare, running: Running, ranks: Ranks) -> Signatures:
-    mine, found = images.take(ranks.share(range(len(images)))), []
+    mine, found = images.take(ranks.portion(range(len(images)))), []
     running.progress.start("Looking for copies", len(mine))
     for batch in stream_batches(mine, None, prepare, 64, running.workers):
         found.append(signatures_of(batch.pixels))

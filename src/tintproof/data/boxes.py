@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from posixpath import basename, dirname, join
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -43,29 +44,34 @@ class PixelBoxes:
     rows: list[list[float]] = field(default_factory=list)
 
     def in_shares_of(self, size: Size) -> NDArray[np.float32]:
-        return np.array(self.rows, np.float32).reshape(-1, COLUMNS) / np.float32([*size, *size, 1, 1])
+        return np.divide(np.reshape(self.rows, (-1, COLUMNS)), [*size, *size, 1, 1], dtype=np.float32)
 
     def fit(self, size: Size) -> bool:
         return bool((self.in_shares_of(size)[:, :SCORE] <= _OVERHANG).all())
 
 
-def with_pixel_boxes(images: ImageSet, boxes: Sequence[PixelBoxes], classes: Sequence[str]) -> ImageSet:
+class _Sizes(NamedTuple):
+    listed: Size
+    upright: Size
+    orientation: int = 1  # EXIF's.
+
+    @property
+    def is_turned(self) -> bool:
+        return self.orientation in _TURNS and _is_wide(self.listed) != _is_wide(self.upright)
+
+
+def _with_pixel_boxes(images: ImageSet, boxes: Sequence[PixelBoxes], classes: Sequence[str]) -> ImageSet:
     """Where the two sizes differ, the boxes belong to the one that all of them fit. Resizing keeps the listed one."""
-    pictures = [
-        _upright_size(encoded) if each.rows else ((1, 1), 1)
-        for each, encoded in zip(boxes, images.encoded(), strict=True)
-    ]
-    sizes = [
-        (each.listed_size or upright or (1, 1), upright) for each, (upright, _) in zip(boxes, pictures, strict=True)
-    ]
-    differing = {at for at, (listed, upright) in enumerate(sizes) if boxes[at].rows and upright not in (None, listed)}
-    turned = {at for at in differing if pictures[at][1] in _TURNS and _is_wide(sizes[at][0]) != _is_wide(sizes[at][1])}
-    shares = [each.in_shares_of(listed) for each, (listed, _) in zip(boxes, sizes, strict=True)]
+    sizes = list(map(_sizes_of, boxes, images.encoded()))
+    differing = {at for at, each in enumerate(sizes) if each.upright != each.listed}
+    turned = {at for at in differing if sizes[at].is_turned}
+    shares = [each.in_shares_of(size.listed) for each, size in zip(boxes, sizes, strict=True)]
 
     for places in filter(None, (turned, differing - turned)):
-        fit_listed, fit_upright = (all(boxes[at].fit(sizes[at][side]) for at in places) for side in (0, 1))
+        fit_listed = all(boxes[at].fit(sizes[at].listed) for at in places)
+        fit_upright = all(boxes[at].fit(sizes[at].upright) for at in places)
         if not (fit_listed or fit_upright) or (places is turned and fit_listed and fit_upright):
-            (listed, upright), name = sizes[min(places)], images.ids[min(places)]
+            (listed, upright, _), name = sizes[min(places)], images.ids[min(places)]
             raise InputError(
                 f"{images.source} lists {name} as {listed[0]:g}x{listed[1]:g}, but it is {upright[0]}x{upright[1]}"
                 f"{' by its EXIF orientation' if places is turned else ''}, and the boxes do not show which of the "
@@ -73,23 +79,26 @@ def with_pixel_boxes(images: ImageSet, boxes: Sequence[PixelBoxes], classes: Seq
             )
         for at in places:
             if not fit_listed:
-                shares[at] = boxes[at].in_shares_of(sizes[at][1])
+                shares[at] = boxes[at].in_shares_of(sizes[at].upright)
             elif places is turned:
-                shares[at] = _made_upright(shares[at], pictures[at][1])
+                shares[at] = _made_upright(shares[at], sizes[at].orientation)
     return images.with_boxes(shares, classes)
 
 
-def _upright_size(encoded: Encoded) -> tuple[tuple[int, int] | None, int]:
-    """And the EXIF orientation. A damaged file is reported when it is decoded."""
-    with suppress(UnreadableImage), opened(encoded, "") as picture:
-        # Asking a PNG for its EXIF would decode it.
-        orientation = picture.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in picture.info else 1
-        return picture.size[::-1] if orientation in _TURNS else picture.size, orientation
-    return None, 1
+def _sizes_of(boxes: PixelBoxes, encoded: Encoded) -> _Sizes:
+    """A damaged file is reported when it is decoded."""
+    if boxes.rows:
+        with suppress(UnreadableImage), opened(encoded, "") as picture:
+            # Asking a PNG for its EXIF would decode it.
+            orientation = picture.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in picture.info else 1
+            upright = picture.size[::-1] if orientation in _TURNS else picture.size
+            return _Sizes(boxes.listed_size or upright, upright, orientation)
+    listed = boxes.listed_size or (1, 1)
+    return _Sizes(listed, listed)
 
 
-def _is_wide(size: Size | None) -> bool:
-    return size is not None and size[0] > size[1]
+def _is_wide(size: Size) -> bool:
+    return size[0] > size[1]
 
 
 def _made_upright(rows: NDArray[np.float32], orientation: int) -> NDArray[np.float32]:
@@ -182,7 +191,7 @@ def _list_coco(tree: Tree, name: str, split: str | None) -> ImageSet:
         ) from error
     if not files:
         raise InputError(f"{tree.source / name} lists no images. Give a file that does.")
-    return with_pixel_boxes(list_files(tree, _coco_paths(tree, name, files), split, Counter(), "COCO"), boxes, classes)
+    return _with_pixel_boxes(list_files(tree, _coco_paths(tree, name, files), split, Counter(), "COCO"), boxes, classes)
 
 
 def _fault(error: Exception) -> str:
@@ -274,7 +283,7 @@ def _list_voc(tree: Tree, files: Sequence[str], pictures: Mapping[str, list[str]
     pairs = sorted((_picture_of(tree, file, pictures), file) for file in files)
     boxes = [_voc_boxes(tree, file, classes) for _, file in pairs]
     images = list_files(tree, [path for path, _ in pairs], split, Counter(), "Pascal VOC")
-    return with_pixel_boxes(images, boxes, list(classes))
+    return _with_pixel_boxes(images, boxes, list(classes))
 
 
 def _picture_of(tree: Tree, file: str, pictures: Mapping[str, list[str]]) -> str:

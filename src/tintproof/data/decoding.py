@@ -15,7 +15,7 @@ from tintproof.errors import InputError, UnreadableImage, reason, require_extra
 
 MOST_PIXELS = 250_000_000
 # Resizing a thin strip by its short side would make it enormous.
-MOST_ELONGATION = 1000
+_MOST_ELONGATION = 1000
 
 # A file's content decides its format, among these. Pillow knows others, such as EPS, that start programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -75,8 +75,8 @@ def _require_sane_size(picture: Image.Image, name: str) -> None:
     width, height = picture.size
     if width * height > MOST_PIXELS:
         raise UnreadableImage(name, f"is {width}x{height}, over the limit of {MOST_PIXELS:,} pixels")
-    if max(width, height) > MOST_ELONGATION * min(width, height):
-        raise UnreadableImage(name, f"is {width}x{height}, over {MOST_ELONGATION} times as long as it is wide")
+    if max(width, height) > _MOST_ELONGATION * min(width, height):
+        raise UnreadableImage(name, f"is {width}x{height}, over {_MOST_ELONGATION} times as long as it is wide")
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from posixpath import join
 
 from tintproof.data.decoding import is_image_name
 from tintproof.data.imageset import Encoded, ImageSet, Indices
-from tintproof.data.layout import Layout
 from tintproof.data.source import Source, are_splits, main_splits, role_of
 from tintproof.data.trees import Folder, Tree
 from tintproof.errors import InputError, some
+from tintproof.options import Layout
 
 # Folders that only hold pictures, and name no class.
 _CONTAINERS = {"images", "image", "imgs", "img", "data", "jpegimages"}
@@ -94,11 +94,8 @@ def _require_no_annotations(tree: Tree, split: str | None, images: Sequence[str]
     stems = {PurePosixPath(path).stem for path in images}
     files = [PurePosixPath(path) for path in tree.walk(split or "", Counter()) if path.endswith(_ANNOTATION_SUFFIXES)]
     sidecars = [file for file in files if file.stem in stems]
-    if (
-        found := sidecars
-        if 2 * len(sidecars) > len(stems)
-        else [each for each in files if "annot" in str(each).lower()]
-    ):
+    named_so = [file for file in files if "annot" in str(file).lower()]
+    if found := sidecars if 2 * len(sidecars) > len(stems) else named_so:
         raise InputError(
             f"{tree.source / found[0]} looks like labels in a form that tintproof does not read. Give boxes as COCO's "
             "JSON, as Pascal VOC's XML, or as YOLO's text files with a data.yaml or classes.txt. Or pass --no-labels."

@@ -26,9 +26,9 @@ Encoded = Path | bytes | Image.Image
 Indices = NDArray[np.int64]
 Mask = NDArray[np.uint16]
 
-NO_LABEL = "no label"
+_NO_LABEL = "no label"
 
-_LOOKS_FOR_BIT_DEPTH = 64
+_SAMPLE_FOR_BIT_DEPTH = 64
 
 SEPARATOR = "\x1f"  # ASCII's unit separator, which no name holds.
 
@@ -202,7 +202,7 @@ class ImageSet:
         numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers.get(name, -1) for name in names], np.int64)
         labeled = replace(self, labels=labels, class_names=list(map(_as_text, classes)))
-        kept = labeled.keeping([name is not None for name in names], NO_LABEL)
+        kept = labeled.keeping([name is not None for name in names], _NO_LABEL)
         return replace(kept, unlabeled=self.take(np.flatnonzero(labels < 0))) if len(kept) < len(self) else kept
 
     def with_label_sets(self, delimiter: str = SEPARATOR) -> "ImageSet":
@@ -227,7 +227,7 @@ class ImageSet:
             ids=merged(self.ids, others.ids),
             rows=rows[order],
             groups=merged(self.groups, others.groups) if self.groups and others.groups else None,
-            passed_over={why: count for why, count in self.passed_over.items() if why != NO_LABEL},
+            passed_over={why: count for why, count in self.passed_over.items() if why != _NO_LABEL},
             unlabeled=None,
         )
         return whole._with_joined_labels(merged(labels, [""] * len(others)), classes)
@@ -296,7 +296,7 @@ def rows_within(rows: Indices, start: int, count: int) -> Indices:
 
 
 def _any_uses_16_bits(reader: Reader, count: int) -> bool:
-    for encoded in reader(np.unique(np.linspace(0, count - 1, _LOOKS_FOR_BIT_DEPTH, dtype=np.int64))):
+    for encoded in reader(np.unique(np.linspace(0, count - 1, _SAMPLE_FOR_BIT_DEPTH, dtype=np.int64))):
         with suppress(UnreadableImage), opened(encoded, "") as picture:
             if uses_all_16_bits(picture):
                 return True

@@ -14,9 +14,9 @@ from tintproof.color.pictures import upright_rgb
 from tintproof.color.spaces import is_in_unit_range
 from tintproof.data.decoding import decode
 from tintproof.data.imageset import Encoded, ImageSet, Indices, joined
-from tintproof.data.layout import Layout
 from tintproof.data.tables import LABEL_TITLES, plain_title
 from tintproof.errors import InputError, some
+from tintproof.options import Layout
 
 _ITEMS_READ_TWICE = 8
 

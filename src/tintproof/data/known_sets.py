@@ -1,7 +1,6 @@
 """The paper's data sets, CIFAR-10, Caltech-256 and Tiny ImageNet: their original layouts, and downloading them."""
 
 import codecs
-import hashlib
 import io
 import os
 import pickle
@@ -12,21 +11,22 @@ from pathlib import Path
 from posixpath import basename, join
 from typing import Any, NamedTuple
 from urllib.error import URLError
-from urllib.request import urlopen
 
 import numpy as np
+import torch
 from filelock import FileLock
 from numpy.typing import NDArray
 from PIL import Image
+from torchvision.datasets.utils import calculate_md5
 
 from tintproof.data.folders import list_folder, open_folders
 from tintproof.data.imageset import Encoded, ImageSet, Indices, rows_within
-from tintproof.data.layout import Layout
 from tintproof.data.source import Source
 from tintproof.data.trees import Tree
 from tintproof.errors import InputError, reason
+from tintproof.options import Layout
 from tintproof.runtime.files import atomic_file
-from tintproof.runtime.progress import Progress
+from tintproof.runtime.progress import SILENT, Progress
 
 _CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 _CIFAR_BATCHES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}
@@ -53,10 +53,6 @@ DOWNLOADS = {
     "tiny-imagenet": Download("http://cs231n.stanford.edu/tiny-imagenet-200.zip", "90528d7ca1a48142e341f4ef8d21d0de"),
 }
 
-_SECONDS_OF_SILENCE = 60
-
-_MOST_BYTES = 2 * 10**9
-
 
 def fetch(name: str, progress: Progress) -> Path:
     """A file gets its final name only once its checksum is right, so one that is there needs no second check."""
@@ -70,23 +66,18 @@ def fetch(name: str, progress: Progress) -> Path:
         if not path.exists():
             progress.note(f"Downloading {download.url} to {path}")
             with atomic_file(path) as draft:
-                _save(name, download, draft, progress)
+                _save(download, draft, shows_a_bar=progress is not SILENT)
     return path
 
 
-def _save(name: str, download: Download, path: Path, progress: Progress) -> None:
-    digest, remedy = hashlib.md5(usedforsecurity=False), "Try again, or get the file yourself and give its path."
+def _save(download: Download, path: Path, shows_a_bar: bool) -> None:
+    remedy = "Try again, or get the file yourself and give its path."
     try:
-        with urlopen(download.url, timeout=_SECONDS_OF_SILENCE) as response, path.open("wb") as file:
-            progress.start(f"Downloading {name}", response.length or _MOST_BYTES)
-            while (block := response.read(2**18)) and file.tell() < _MOST_BYTES:
-                file.write(block)
-                digest.update(block)
-                progress.advance(len(block))
+        torch.hub.download_url_to_file(download.url, str(path), progress=shows_a_bar)
     except (URLError, HTTPException, TimeoutError, ConnectionError) as error:
-        raise InputError(f"{name} could not be downloaded from {download.url} ({reason(error)}). {remedy}") from error
-    if digest.hexdigest() != download.md5:
-        raise InputError(f"{download.url} arrived with MD5 {digest.hexdigest()}, not {download.md5}. {remedy}")
+        raise InputError(f"{download.url} could not be downloaded ({reason(error)}). {remedy}") from error
+    if (md5 := calculate_md5(path)) != download.md5:
+        raise InputError(f"{download.url} arrived with MD5 {md5}, not {download.md5}. {remedy}")
 
 
 def open_cifar(tree: Tree) -> Source | None:

@@ -4,16 +4,15 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tintproof.data.imageset import ImageSet, Indices, parts_of
 from tintproof.errors import InputError, some
-
-LabelOrder = Literal["index", "text", "natural"]
+from tintproof.options import LabelOptions, LabelOrder
 
 _WORDNET_ID = re.compile(r"n\d{8}\b")
 _NEARLY_ALL = 0.98
@@ -24,32 +23,22 @@ _ORDERS = (
 
 
 @dataclass(frozen=True)
-class LabelRules:
-    """The user's say in the matching.
+class LabelRules(LabelOptions):
+    """The user's say in the matching."""
 
-    Attributes:
-        label_map: Class names in the data, each with the model's name for that class.
-        label_order: Match classes by position instead: `"index"`, `"text"` or `"natural"`.
-    """
-
-    label_map: Mapping[str, str] = field(default_factory=dict)
-    label_order: LabelOrder | None = None
+    @property
+    def renames(self) -> Mapping[str, str]:
+        return self.label_map or {}
 
     def __post_init__(self) -> None:
         if self.label_order not in (None, *get_args(LabelOrder)):
             raise InputError(f"There is no label order '{self.label_order}'. Pass {_ORDERS}.")
-        if self.label_order and self.label_map:
+        if self.label_order and self.renames:
             raise InputError("--label-order matches by position and --label-map by name. Pass one of them.")
-
-    @property
-    def arguments(self) -> list[str]:
-        """As they are typed on the command line."""
-        renames = [part for name, to in self.label_map.items() for part in ("--label-map", f"{name}={to}")]
-        return [*renames, "--label-order", self.label_order] if self.label_order else renames
 
     def within(self, images: ImageSet) -> "LabelRules":
         """One set of rules serves several splits, though a class may be missing from one."""
-        return replace(self, label_map={name: to for name, to in self.label_map.items() if name in images.class_names})
+        return replace(self, label_map={name: to for name, to in self.renames.items() if name in images.class_names})
 
     def match(self, images: ImageSet, spellings: Sequence[Sequence[str]] | None, outputs: int) -> dict[str, int]:
         """Map each class in the data to an output. `spellings` holds the names that each output goes by."""
@@ -63,11 +52,11 @@ class LabelRules:
                 f"with --classes. Or pass {_ORDERS}. Or pass --no-labels for flip rates only, "
                 "or --task embedding for a model without a head."
             )
-        if strays := [name for name in self.label_map if name not in images.class_names]:
+        if strays := [name for name in self.renames if name not in images.class_names]:
             raise InputError(f"--label-map names {some(strays)}, but the data has {some(images.present_classes)}.")
         found = _in_the_models_order(images.class_names, spellings)
-        matches = {name: found[name] for name in images.present_classes if name in found and name not in self.label_map}
-        sought = {name: self.label_map.get(name, name) for name in images.present_classes if name not in matches}
+        matches = {name: found[name] for name in images.present_classes if name in found and name not in self.renames}
+        sought = {name: self.renames.get(name, name) for name in images.present_classes if name not in matches}
         matches |= match_names(sought, spellings)
         for first, second in _variants(images.present_classes):
             if len(first) == 1 and matches[first] == matches[second] and not self._settles(first, second):
@@ -76,15 +65,15 @@ class LabelRules:
 
     def own_classes(self, images: ImageSet) -> dict[str, str]:
         """For training, where no model says which names are classes: what each of the data's names stands for."""
-        if strays := [name for name in self.label_map if name not in images.class_names]:
+        if strays := [name for name in self.renames if name not in images.class_names]:
             raise InputError(f"--label-map names {some(strays)}, but the data has {some(images.present_classes)}.")
         for first, second in _variants(images.present_classes):
             if len(first) > 1 and not self._settles(first, second):
                 raise _unclear_variants(images, first, second)
-        return {name: self.label_map.get(name, name) for name in images.present_classes}
+        return {name: self.renames.get(name, name) for name in images.present_classes}
 
     def _settles(self, first: str, second: str) -> bool:
-        return first in self.label_map or second in self.label_map
+        return first in self.renames or second in self.renames
 
 
 def model_labels(images: ImageSet, matches: Mapping[str, int]) -> Indices | None:

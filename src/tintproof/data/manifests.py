@@ -14,7 +14,6 @@ from typing import NamedTuple
 from tintproof.data.decoding import is_image_name
 from tintproof.data.folders import find_images, list_files, list_folder, split_folders
 from tintproof.data.imageset import ImageSet
-from tintproof.data.layout import Layout
 from tintproof.data.source import Source, role_of
 from tintproof.data.tables import (
     IMAGE_TITLES,
@@ -28,6 +27,7 @@ from tintproof.data.tables import (
 )
 from tintproof.data.trees import Folder, Tree
 from tintproof.errors import InputError, some
+from tintproof.options import Layout
 
 # Hugging Face's, Roboflow's and FiftyOne's. Other tables count only where no class folders give the labels.
 _STANDARD_NAMES = ("metadata.csv", "metadata.jsonl", "_classes.csv", "labels.json")

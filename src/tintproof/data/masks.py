@@ -21,7 +21,7 @@ from tintproof.errors import InputError
 _MASK_FOLDER = re.compile(r"(.*[_-])?(masks?|labels|annotations|annot|ann_dir|gt|gtfine|segmentationclass)|\w+annot")
 # What a file's name may have after the part that it shares with its image.
 _ENDING = re.compile(r"[_-](mask|label|seg|gt|leftimg8bit|gtfine_label(train)?ids)$")
-_VOC_LISTS, _LOOKS = "ImageSets/Segmentation", 64
+_VOC_LISTS, _MASKS_TO_SAMPLE = "ImageSets/Segmentation", 64
 # Cityscapes' ids of the 19 classes that models are trained on, in their order.
 _CITYSCAPES_IDS = [7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33]
 _IGNORED = 255
@@ -83,7 +83,7 @@ def _list(
 
     @cache
     def is_black_and_white() -> bool:
-        looked_at = masks[:: max(1, len(masks) // _LOOKS)]
+        looked_at = masks[:: max(1, len(masks) // _MASKS_TO_SAMPLE)]
         return all(np.isin(_values(tree, path), (0, _IGNORED)).all() for path in looked_at)
 
     def read(rows: Indices) -> Iterator[Mask]:

@@ -18,7 +18,6 @@ from tintproof.data.folders import only_wrapper, open_folders, open_single_image
 from tintproof.data.imageset import ImageSet
 from tintproof.data.in_memory import list_in_memory
 from tintproof.data.known_sets import DOWNLOADS, fetch, open_caltech, open_cifar, open_tiny_imagenet
-from tintproof.data.layout import Format, Layout
 from tintproof.data.manifests import open_labeled_folder, open_manifest
 from tintproof.data.masks import open_masks
 from tintproof.data.shards import holds_images, is_shard, list_shards, open_hub_data, open_parquet
@@ -27,6 +26,7 @@ from tintproof.data.tables import TABLE_SUFFIXES
 from tintproof.data.trees import ARCHIVE_SUFFIXES, TAR_SUFFIXES, Folder, Tree, is_hidden, open_archive
 from tintproof.data.yolo import open_yolo, open_yolo_file
 from tintproof.errors import InputError, some
+from tintproof.options import Format, Layout, as_arguments, given_in
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.hub import hub_id
 from tintproof.runtime.progress import SILENT, Progress
@@ -73,7 +73,7 @@ def open_data(
     elif isinstance(data, str | os.PathLike):
         if classes is not None:
             raise InputError(f"{data} names its own classes. To rename them, use label_map.")
-        arguments = [os.fspath(data), *layout.arguments]
+        arguments = [os.fspath(data), *as_arguments(given_in(layout))]
         source = _open_name(data, layout, progress).changed(lambda images: replace(images, arguments=arguments))
     else:
         images = data if isinstance(data, ImageSet) else list_in_memory(data, layout, classes)

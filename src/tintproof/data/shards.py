@@ -17,11 +17,11 @@ import pyarrow.parquet as pq
 
 from tintproof.data.decoding import is_image_name
 from tintproof.data.imageset import SEPARATOR, Encoded, ImageSet, Indices, joined, parts_of, rows_within
-from tintproof.data.layout import Layout
 from tintproof.data.source import Source, role_of, shards_by_split
 from tintproof.data.tables import LABEL_TITLES, Column, Meanings, interpret, listed_labels, plain_title
 from tintproof.data.trees import Archive
 from tintproof.errors import InputError, reason, some
+from tintproof.options import Layout
 from tintproof.runtime.hub import downloading
 from tintproof.runtime.output_folders import files_under
 
@@ -39,11 +39,13 @@ def open_parquet(source: object, shards: Mapping[str, Sequence[Path]], layout: L
     if len(shards) == 1 and (layout.split_column or not role_of(next(iter(shards)))):
         ((name, files),) = shards.items()
         if splits := _read_columns(files, layout)[1].splits:
-            return Source(str(source), set(splits), partial(list_parquet, source, files, name, layout))
-    return Source(str(source), shards, lambda split: list_parquet(source, shards[str(split)], str(split), layout))
+            return Source(str(source), set(splits), partial(_list_parquet, source, files, name, layout))
+    return Source(str(source), shards, lambda split: _list_parquet(source, shards[str(split)], str(split), layout))
 
 
-def list_parquet(source: object, files: Sequence[Path], name: str, layout: Layout, only: str | None = None) -> ImageSet:
+def _list_parquet(
+    source: object, files: Sequence[Path], name: str, layout: Layout, only: str | None = None
+) -> ImageSet:
     """With `only`, keep the rows whose column of splits says so."""
     count, meanings = _read_columns(files, layout)
     if not count:
@@ -168,7 +170,7 @@ def open_hub_data(repository: str, config: str | None, layout: Layout) -> Source
                 Path(huggingface_hub.hf_hub_download(repository, str(file), repo_type="dataset", revision=revision))
                 for file in shards[split]
             ]
-        return list_parquet(repository, paths, split, layout)
+        return _list_parquet(repository, paths, split, layout)
 
     return Source(repository, shards, list_split)
 

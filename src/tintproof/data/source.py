@@ -32,7 +32,7 @@ def role_of(name: str) -> Role | None:
     return roles[0] if len(roles) == 1 else None
 
 
-def qualifier_of(name: str) -> str:
+def _qualifier_of(name: str) -> str:
     """What a name says besides its role: `seg` for `seg_train`, and nothing for `train_images`."""
     return " ".join(word for word in _words(name) if word not in _ROLES and word not in _FILLERS)
 
@@ -42,7 +42,7 @@ def main_splits(names: Iterable[str]) -> list[str]:
     families = defaultdict(list)
     for name in names:
         if role_of(name):
-            families[qualifier_of(name)].append(name)
+            families[_qualifier_of(name)].append(name)
     if "" in families:
         return families[""]
     divisions = [family for family in families.values() if len({*map(role_of, family)}) > 1]
@@ -71,7 +71,7 @@ def shards_by_split(source: object, files: Iterable[File]) -> dict[str, list[Fil
 def _split_of(shard: PurePath) -> str:
     stem = re.sub(r"([-_]?\d+(-of-\d+[^.]*)?)?(\.tar)?\.\w+$", "", shard.name)
     folder = shard.parent.name
-    is_split_folder = role_of(folder) and not (qualifier_of(folder) and stem not in ("data", "part", "shard"))
+    is_split_folder = role_of(folder) and not (_qualifier_of(folder) and stem not in ("data", "part", "shard"))
     return folder if is_split_folder or not stem else stem
 
 
@@ -80,7 +80,7 @@ def _name_of_the_set(splits: Collection[str]) -> str:
     separators = "-._" if len(splits) > 1 else "-."
     prefixes = {re.sub(f"[^{separators}]*$", "", split) for split in splits}
     prefix = prefixes.pop() if len(prefixes) == 1 else ""
-    is_name = qualifier_of(prefix) and all(split.removeprefix(prefix).lower() in _ROLES for split in splits)
+    is_name = _qualifier_of(prefix) and all(split.removeprefix(prefix).lower() in _ROLES for split in splits)
     return prefix if is_name else ""
 
 
@@ -134,4 +134,4 @@ class Source:
         if wanted in self.splits:
             return wanted
         role = role_of(wanted)
-        return self.split_for([role]) if role and not qualifier_of(wanted) else None
+        return self.split_for([role]) if role and not _qualifier_of(wanted) else None

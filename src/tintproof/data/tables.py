@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from tintproof.data.decoding import is_image_name
 from tintproof.data.imageset import evident_delimiter, joined, parts_of
-from tintproof.data.layout import Layout
 from tintproof.data.source import role_of
 from tintproof.errors import InputError, reason, some
+from tintproof.options import Layout
 
 LABEL_TITLES = ("label", "labels", "class", "cls", "classname", "labelname", "category", "target")
 _NUMBERED_LABEL_TITLES = ("classid", "labelid", "categoryid", "classidx", "labelidx", "y")

@@ -33,7 +33,7 @@ MOST_MEMBERS = 3_000_000
 MOST_BYTES = 500 * 10**9
 MOST_MEMBER_BYTES = 10**9
 # Images barely compress. Past its first gigabyte, an archive that swells more than this is a bomb or a mistake.
-MOST_SWELLING = 100
+_MOST_SWELLING = 100
 
 _DECOMPRESSORS = {".tar.gz": gzip.open, ".tgz": gzip.open, ".tar.bz2": bz2.open, ".tar.xz": lzma.open}
 TAR_SUFFIXES = (".tar", *_DECOMPRESSORS)
@@ -237,7 +237,7 @@ class _PlainTar:
 def _require_within_limits(path: Path, members: int, size: int) -> None:
     if members > MOST_MEMBERS:
         raise InputError(f"{path} has over {MOST_MEMBERS:,} members. Split it into shards, or unpack it.")
-    if size > MOST_MEMBER_BYTES and size > (most := min(MOST_BYTES, MOST_SWELLING * path.stat().st_size)):
+    if size > MOST_MEMBER_BYTES and size > (most := min(MOST_BYTES, _MOST_SWELLING * path.stat().st_size)):
         most = max(most, MOST_MEMBER_BYTES)
         raise InputError(f"{path} unpacks to over {most:,} bytes. If you trust it, unpack it and give the folder.")
 

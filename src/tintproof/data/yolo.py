@@ -3,7 +3,6 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from posixpath import dirname, isabs, join, normpath, splitext
 from typing import Any
@@ -145,7 +144,7 @@ def _list(
     return images.with_boxes(boxes, classes)
 
 
-def _under_one_root(tree: Tree, paths: Sequence[str]) -> tuple[Tree, Sequence[str]]:
+def _under_one_root(tree: Tree, paths: list[str]) -> tuple[Tree, list[str]]:
     """Ids are relative to a folder that holds every image and its labels, so none can lead out of another folder."""
     if not any(isabs(path) or path.startswith("../") or ":" in path[:2] for path in paths):
         return tree, paths

@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 from tintproof.attacks.catalog import Shifts
-from tintproof.auditing.audit import AuditOptions, Measuring, run_audit
+from tintproof.auditing.audit import AuditOptions, run_audit
 from tintproof.data.imageset import ImageSet
 from tintproof.errors import NoSafeModel
-from tintproof.hardening.options import HardenOptions
-from tintproof.hardening.threat import Threat
+from tintproof.hardening.threat import HardenOptions, Threat
 from tintproof.models.classifier import Classifier
-from tintproof.options import Selection
+from tintproof.options import Measuring, Selection
 from tintproof.report.comparison import Comparison
 from tintproof.report.store import Report
 from tintproof.report.wording import points, span
@@ -72,9 +71,9 @@ def latency_in_words(model: Classifier) -> list[str]:
         part(image).cpu()
         return 1000 * (time.perf_counter() - started)
 
-    if model.shield is None:
+    if model.front_end is None:
         return []
-    front, whole = (min(milliseconds(part) for _ in range(_TIMINGS)) for part in (model.shield, model))
+    front, whole = (min(milliseconds(part) for _ in range(_TIMINGS)) for part in (model.front_end, model))
     return [f"For one image on this {image.device.type}, the front end takes {front:.1f} ms of {whole:.1f}."]
 
 
@@ -87,7 +86,7 @@ def _harms_besides_clean(comparison: Comparison, allowed: float) -> list[str]:
     return [
         _loss(where, change)
         for where, change in changes.items()
-        if comparison.tone_of(change) == "bad" and abs(change.change) > allowed
+        if comparison.rating_of(change) == "bad" and abs(change.change) > allowed
     ]
 
 

@@ -19,11 +19,11 @@ from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import model_annotations
 from tintproof.errors import NoSafeModel
 from tintproof.hardening.fitting import SHARE_LEFT_UNCORRECTED
-from tintproof.hardening.options import Hardening, HardenOptions
-from tintproof.hardening.threat import Strength, Threat
+from tintproof.hardening.threat import AttackLevel, HardenOptions, Threat
 from tintproof.models.classifier import Classifier, copied
 from tintproof.models.engines import Engine
 from tintproof.models.front_ends import Corrector, FrontEnd
+from tintproof.options import Hardening
 from tintproof.report.wording import points
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.intervals import Design, difference
@@ -37,8 +37,8 @@ _A_TIE = 0.001
 # A model stays right on images that it has memorized long after it fails on others, but its outputs move. Noise in
 # the logits costs about 0.12 times its relative variance in accuracy. This allows for new scenes, and for chance.
 _COST_OF_MOVING = 0.33
-# A corrector's, as a mean change in the pixels, and a shield's, in logits of its gate.
-_CAUTIONS = {"": (0.01, 0), "cautious ": (0.02, 1.5), "very cautious ": (0.04, 3)}
+# The least mean change that a corrector makes, and how many logits a shield's gate is lowered by.
+_THRESHOLDS = {"": (0.01, 0), "cautious ": (0.02, 1.5), "very cautious ": (0.04, 3)}
 _SHARES_OF_A_FINE_TUNE = (1, 0.75, 0.5, 0.25, 0.1)
 
 
@@ -47,7 +47,7 @@ class Candidate(NamedTuple):
     build: Callable[[], Classifier]  # Each is a copy of the model, so only one is made at a time.
 
 
-class Trial(NamedTuple):
+class CandidateScore(NamedTuple):
     """A candidate, measured on the images that the choice is made on. Figures are shares of those images."""
 
     name: str
@@ -56,20 +56,20 @@ class Trial(NamedTuple):
 
 
 def front_ends(model: Classifier, trained: Sequence[str]) -> list[Candidate]:
-    """The parts that were `trained`, each at several degrees of caution."""
+    """The parts that were `trained`, each with several thresholds below which it leaves an image alone."""
 
     @torch.no_grad()
     def cautious(of_the_corrector: float, of_the_shield: float) -> Classifier:
         duplicate = copied(model).eval()
-        shield, corrector = FrontEnd.of(duplicate.shield)
+        shield, corrector = FrontEnd.of(duplicate.front_end)
         if shield and "shield" in trained:
             shield.outputs.bias[-1] -= of_the_shield
         if isinstance(corrector, Corrector) and "corrector" in trained:
-            corrector.caution.fill_(of_the_corrector)
+            corrector.least_change.fill_(of_the_corrector)
         return duplicate
 
     parts = " and ".join(trained)
-    return [Candidate(f"a {word}{parts}", partial(cautious, *each)) for word, each in _CAUTIONS.items() if trained]
+    return [Candidate(f"a {word}{parts}", partial(cautious, *each)) for word, each in _THRESHOLDS.items() if trained]
 
 
 def blends(original: Classifier, tuned: Classifier, behind: str | None) -> list[Candidate]:
@@ -105,7 +105,7 @@ class Judge:
         self._is_unseen, self._has_labels, self._running = is_unseen, bool(matches), options.running
         self._size = default_batch_size(original)
         batches = labeled_batches(images, matches, original, self._size, self._running.workers)
-        self._batches = [batch.to(original.mean.device) for batch in batches]
+        self._batches = [batch.to(original.device) for batch in batches]
         self._clean = [batch.pixels for batch in self._batches]
 
         self._original = Engine(copied(original), self._size)
@@ -124,7 +124,7 @@ class Judge:
         elif labels and original.task is CLASSIFICATION:
             self._labels = torch.cat(labels)
 
-    def label_changes(self, strengths: Sequence[Strength]) -> Iterator[tuple[Strength, int, int]]:
+    def label_changes(self, strengths: Sequence[AttackLevel]) -> Iterator[tuple[AttackLevel, int, int]]:
         """Those under which one class passes for an unshifted other, as a lemon turned green does for a lime.
 
         Under a lamp, the rest of the picture gives the shift away. Where nothing does, the new answer is right.
@@ -150,28 +150,30 @@ class Judge:
         """Make the shifted images that all candidates share. A search runs against the original model."""
         model, self._shifted = TargetModel(self._original.plain, self._size, task=self._task), []
         targets = (self._answers if self._labels is None else self._labels).split(list(map(len, self._clean)))
-        for trial in range(_SHIFTS_OF_AN_IMAGE):
+        for number in range(_SHIFTS_OF_AN_IMAGE):
             for batch, own in zip(self._batches, targets, strict=True):
-                draws = Draws.keyed(self._running.seed, "choosing", trial, batch.ids)
+                draws = Draws.keyed(self._running.seed, "choosing", number, batch.ids)
                 self._shifted.append(attacked(batch.pixels, threat.attacks, draws, model, own.to(batch.pixels.device)))
         self._shifted_outputs = _outputs(self._original, self._shifted)
 
-    def trials(self, candidates: Sequence[Candidate], done: int, total: int, are_tuned: bool = False) -> list[Trial]:
-        trials = []
+    def scores(
+        self, candidates: Sequence[Candidate], done: int, total: int, are_tuned: bool = False
+    ) -> list[CandidateScore]:
+        scores = []
         for number, candidate in enumerate(candidates, done + 1):
             self._running.progress.start(f"Trying candidate {number} of {total}", 1)
             engine = Engine(candidate.build(), self._size)
             gain = self._score(_outputs(engine, self._shifted)) - self._score(self._shifted_outputs)
             cost = self._cost(_outputs(engine, self._clean))
-            if are_tuned and FrontEnd.of(engine.model.shield).corrector:
+            if are_tuned and FrontEnd.of(engine.model.front_end).corrector:
                 gain += SHARE_LEFT_UNCORRECTED * self._gain_without_the_front_end(engine)
-            trials.append(Trial(candidate.name, cost, gain))
+            scores.append(CandidateScore(candidate.name, cost, gain))
             self._running.progress.advance()
-        return trials
+        return scores
 
     def _gain_without_the_front_end(self, engine: Engine) -> float:
         """A corrector knows these shifts well. Under light that it has not seen, the network is on its own."""
-        engine.model.shield, shifted = self._original.model.shield, self._shifted[: len(self._clean)]
+        engine.model.front_end, shifted = self._original.model.front_end, self._shifted[: len(self._clean)]
         return self._score(_outputs(engine, shifted)) - self._score(self._shifted_outputs[: len(self._wanted)])
 
     def _score(self, outputs: Tensor) -> float:
@@ -206,24 +208,24 @@ class Judge:
         return self._task.predict(outputs, self._answers).numpy()
 
 
-def best_of(trials: Sequence[Trial], allowed: float) -> Trial | None:
+def best_of(scores: Sequence[CandidateScore], allowed: float) -> CandidateScore | None:
     """Of those within the limit that gain most, or as good as that, the one that costs least."""
-    affordable = [trial for trial in trials if round(trial.cost - allowed, 6) <= 0]
-    most = max((trial.gain for trial in affordable), default=0)
+    affordable = [score for score in scores if round(score.cost - allowed, 6) <= 0]
+    most = max((score.gain for score in affordable), default=0)
     return min(
-        (trial for trial in affordable if trial.gain >= most - _A_TIE), key=lambda trial: trial.cost, default=None
+        (score for score in affordable if score.gain >= most - _A_TIE), key=lambda score: score.cost, default=None
     )
 
 
-def choose(trials: Sequence[Trial], options: Hardening) -> tuple[Trial, list[str]]:
+def choose(scores: Sequence[CandidateScore], options: Hardening) -> tuple[CandidateScore, list[str]]:
     """The winner, and a remark on what a wider limit would allow. The original wins if no candidate gains."""
-    allowed, best = options.allowed_drop, best_of(trials, options.allowed_drop)
+    allowed, best = options.allowed_drop, best_of(scores, options.allowed_drop)
     # A method that was asked for by name need only do no harm.
     if best and options.method == "auto" and best.gain < _LEAST_GAIN:
         best = None
     floor = best.gain - best.cost if best else 0
-    dearer = [trial for trial in trials if trial.cost > allowed and trial.gain - trial.cost > floor + _LEAST_GAIN]
-    if not (offer := min(dearer, key=lambda trial: trial.cost, default=None)):
+    dearer = [score for score in scores if score.cost > allowed and score.gain - score.cost > floor + _LEAST_GAIN]
+    if not (offer := min(dearer, key=lambda score: score.cost, default=None)):
         if best:
             return best, []
         raise NoSafeModel("No candidate does better than the model as it is, so keep that one.")

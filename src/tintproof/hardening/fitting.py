@@ -18,8 +18,7 @@ from tintproof.auditing.evaluator import probe_gradients
 from tintproof.color.spaces import CLIPPED, OPPONENT, affine, to_float, to_uint8
 from tintproof.data.batches import PixelCache, Prepare
 from tintproof.errors import InputError, some
-from tintproof.hardening.options import HardenOptions
-from tintproof.hardening.threat import Threat
+from tintproof.hardening.threat import HardenOptions, Threat
 from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier, copied
 from tintproof.models.engines import Engine
@@ -54,7 +53,7 @@ _TRIAL_RATE, _HIGHEST_RATE = 2e-5, 5e-3
 
 
 @dataclass(frozen=True)
-class Budget:
+class WorkBudget:
     """How much work hardening spends, from the model's arithmetic and never from a clock, so that runs repeat."""
 
     passes: float  # The forward passes that one part of the job may take.
@@ -87,7 +86,7 @@ class Recipes:
     has_a_set_rate: bool  # Otherwise the fine-tune finds its own.
 
     @classmethod
-    def of(cls, model: Classifier, threat: Threat, options: HardenOptions, budget: Budget, known: float) -> Self:
+    def of(cls, model: Classifier, threat: Threat, options: HardenOptions, budget: WorkBudget, known: float) -> Self:
         """`known` is the share of the model's classes that the labels have."""
         method, flip = options.hardening.method, {"flip": are_everyday_objects(model.classes)}
         finetunes = _finetunes(model, threat, method, budget)
@@ -98,7 +97,7 @@ class Recipes:
                 raise InputError("harden keeps the model's weights and preprocessing. Take those out of the recipe.")
             if not finetunes and (recipe.freeze or recipe.shield_rate):
                 raise InputError("freeze and shield_rate are for a fine-tune. Take them out, or use --method both.")
-            if recipe.shield_rate and method == "finetune" and model.shield is None:
+            if recipe.shield_rate and method == "finetune" and model.front_end is None:
                 raise InputError(f"The recipe has a shield_rate, but {model.name} has no shield. Use --method both.")
             return recipe
 
@@ -132,7 +131,7 @@ def is_the_papers(model: Classifier, threat: Threat, method: str) -> bool:
     return method != "auto" and not threat.light and model.task is CLASSIFICATION
 
 
-def _finetunes(model: Classifier, threat: Threat, method: str, budget: Budget) -> bool:
+def _finetunes(model: Classifier, threat: Threat, method: str, budget: WorkBudget) -> bool:
     uncorrectable = [key for key, attack in threat.others.items() if attack not in threat.for_the_shield]
     is_too_slow = method == "auto" and budget.passes < _FEWEST_PASSES_TO_TUNE and not uncorrectable
     could = method != "shield" and not is_too_slow and bool(list(model.network.parameters()))
@@ -233,11 +232,11 @@ def fine_tuned(
             images[np.linspace(0, len(images) - 1, min(len(images), _BATCH_SIZE), dtype=int)].pixels.to(trainer.device)
         )
         recipe = recipe.model_copy(update={"learning_rate": trainer.ranks.from_leader(lambda: _rate(original, sample))})
-    front = model.shield
+    front = model.front_end
     if front is not None and FrontEnd.of(front).corrector:
-        model.shield = _Fallible(front)
+        model.front_end = _Fallible(front)
     fit_network(trainer, model, images, recipe, threat.attacks, original)
-    model.shield = front
+    model.front_end = front
     return model.eval()
 
 

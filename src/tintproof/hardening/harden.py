@@ -16,23 +16,21 @@ from tintproof.calibrating import OTHER_THINGS, Survey, field_photos
 from tintproof.data.batches import PixelCache, Prepare, cached_pixels, fingerprint_of, stream_pixels
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import model_labels
-from tintproof.data.layout import Layout
 from tintproof.data.opening import Data, open_data
 from tintproof.data.source import FOR_EVALUATION, FOR_TRAINING, Source
 from tintproof.errors import InputError, NoSafeModel, differences
 from tintproof.hardening import choosing, fitting
 from tintproof.hardening.checking import Auditor, latency_in_words, require_no_harm
-from tintproof.hardening.choosing import Candidate, Judge, Trial
-from tintproof.hardening.fitting import Budget, Recipes
-from tintproof.hardening.options import HardenOptions
+from tintproof.hardening.choosing import Candidate, CandidateScore, Judge
+from tintproof.hardening.fitting import Recipes, WorkBudget
 from tintproof.hardening.splits import Splitter
-from tintproof.hardening.threat import Threat
+from tintproof.hardening.threat import HardenOptions, Threat
 from tintproof.models.classes import are_everyday_objects
 from tintproof.models.classifier import Classifier, copied
 from tintproof.models.front_ends import Corrector, FrontEnd, shipped_shield
 from tintproof.models.loading import Model, load_model
 from tintproof.models.store import AUDITS, MODEL_FOLDER, record_files, write_model
-from tintproof.options import read_options
+from tintproof.options import Layout, read_options
 from tintproof.report.commands import Keywords, limit_keywords
 from tintproof.report.comparison import Comparison, compare
 from tintproof.report.html import comparison_page, in_a_frame
@@ -67,7 +65,7 @@ class Hardened:
     choice: str
     note: str
     remarks: list[str] = field(default_factory=list)
-    trials: list[Trial] = field(default_factory=list)
+    scores: list[CandidateScore] = field(default_factory=list)
     comparison: Comparison | None = None
     page: Path | None = None
     audit_keywords: Keywords = field(default_factory=dict)  # The conditions and the limit to audit it with.
@@ -90,7 +88,7 @@ def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: 
 
     Args:
         data: Training images, with or without labels. Only ImageNet and CIFAR-10 models can do without.
-        options: The fields of the groups in `HardenOptions`, such as `max_clean_drop="2%"`. docs/hardening.md has them.
+        options: Those of `tintproof harden --help`, such as `max_clean_drop="2%"`. docs/hardening.md explains them.
 
     Raises:
         NoSafeModel: Nothing beat the original without harm, so nothing was written.
@@ -119,7 +117,7 @@ def harden(model: Model, data: Data | None = None, *, out: PathLike, **options: 
             job.discard_checkpoints()
             raise
     job.discard_checkpoints()
-    return replace(result, model=result.model.to(given.mean.device))
+    return replace(result, model=result.model.to(given.device))
 
 
 class _Job:
@@ -130,7 +128,7 @@ class _Job:
         self.outputs = self.original.count_outputs()
         self.threat = Threat.asked_for(given, options)
         self.splitter = Splitter(given.preprocessing.geometry(), options.selection, self.running, ranks)
-        self.trainer = Trainer(self.running.seed, self.original.mean.device, Checkpoints(out, ranks), self.progress)
+        self.trainer = Trainer(self.running.seed, self.original.device, Checkpoints(out, ranks), self.progress)
         self.settings: dict[str, Any] = {
             "method": options.hardening.method,
             "model": given.fingerprint(),
@@ -143,7 +141,7 @@ class _Job:
         self.first_audit = self.scratch / "before"
 
     def run(self, data: Source, eval_data: Source | None) -> Hardened:
-        options, original, budget = self.options, self.original, Budget.of(self.original)
+        options, original, budget = self.options, self.original, WorkBudget.of(self.original)
 
         # Split.
         takes_all = fitting.is_the_papers(original, self.threat, options.hardening.method)
@@ -171,20 +169,20 @@ class _Job:
         judge.shift(self.threat)
 
         # Train, and choose.
-        candidates, trials = self._train(recipes, training, labels, judge)
-        winner, offers = choosing.choose(trials, options.hardening)
-        model = candidates[trials.index(winner)].build()
+        candidates, scores = self._train(recipes, training, labels, judge)
+        winner, offers = choosing.choose(scores, options.hardening)
+        model = candidates[scores.index(winner)].build()
         known = [] if original.training_images is None else [original.training_images]
         model.training_images = np.vstack([*known, *map(self.splitter.signatures, (training, held_out))])
 
         # Check.
-        result = Hardened(model, winner.name, splits.note, [*self.remarks, *offers], trials)
+        result = Hardened(model, winner.name, splits.note, [*self.remarks, *offers], scores)
         return self._checked_and_written(result, auditor, before)
 
     def take_the_shipped_shield(self, eval_data: Source | None) -> Hardened:
         _require_possible_without_data(self.given, self.options)
         model = copied(self.original)
-        model.shield = shipped_shield().to(model.mean.device)
+        model.front_end = shipped_shield().to(model.device)
         result = Hardened(
             model, "the shipped shield", "Not audited: there was no data. Pass --eval-data to measure it."
         )
@@ -205,7 +203,7 @@ class _Job:
 
     def _train(
         self, recipes: Recipes, images: ImageSet, labels: Mapping[str, int], judge: Judge
-    ) -> tuple[list[Candidate], list[Trial]]:
+    ) -> tuple[list[Candidate], list[CandidateScore]]:
         """The network is tuned behind the best version of the front end."""
         preprocessing, hardening = self.original.preprocessing.of_one_size(), self.options.hardening
         candidates: list[Candidate] = []
@@ -213,24 +211,24 @@ class _Job:
             with self._cached(images, {}, fitting.thumbnails_for(preprocessing)) as thumbnails:
                 candidates = self._front_ends(recipes, thumbnails)
         total = len(candidates) + (len(choosing.blends(self.original, self.original, None)) if recipes.network else 0)
-        trials = self.ranks.from_leader(lambda: judge.trials(candidates, 0, total))
-        best = choosing.best_of(trials, hardening.allowed_drop)
+        scores = self.ranks.from_leader(lambda: judge.scores(candidates, 0, total))
+        best = choosing.best_of(scores, hardening.allowed_drop)
         if not recipes.network:
-            return candidates, trials
+            return candidates, scores
 
-        front = candidates[trials.index(best)] if best else None
+        front = candidates[scores.index(best)] if best else None
         with self._cached(images, labels, preprocessing.geometry()) as cache:
             fronted = front.build() if front else self.original
             tuned = fitting.fine_tuned(self.trainer, self.original, fronted, cache, recipes, self.threat)
         blends = choosing.blends(self.original, tuned, front.name if front else None)
-        return candidates + blends, trials + self.ranks.from_leader(
-            lambda: judge.trials(blends, len(trials), total, are_tuned=True)
+        return candidates + blends, scores + self.ranks.from_leader(
+            lambda: judge.scores(blends, len(scores), total, are_tuned=True)
         )
 
     def _front_ends(self, recipes: Recipes, thumbnails: PixelCache) -> list[Candidate]:
         """They build on those that the model has."""
         model, trainer, trained = copied(self.original), self.trainer, []
-        shield, corrector = FrontEnd.of(model.shield)
+        shield, corrector = FrontEnd.of(model.front_end)
         if recipes.shield:
             shield = shield or shipped_shield().to(trainer.device)
             fitting.fit_shield(trainer, shield, thumbnails, recipes.shield, self.threat.for_the_shield)
@@ -240,7 +238,7 @@ class _Job:
                 corrector = corrector if isinstance(corrector, Corrector) else Corrector().to(trainer.device)
             fitting.fit_corrector(trainer, corrector, shield, thumbnails, recipes.corrector, light)
             trained.append("corrector")
-        model.shield = FrontEnd(shield, corrector).module()
+        model.front_end = FrontEnd(shield, corrector).module()
         return choosing.front_ends(model, trained)
 
     def _aim_at_the_field(self, images: ImageSet) -> None:
@@ -337,7 +335,7 @@ class _Job:
 
     @contextmanager
     def _cached(self, images: ImageSet, matches: Mapping[str, int], prepare: Prepare) -> Iterator[PixelCache]:
-        mine = self.trainer.share(images)
+        mine = self.trainer.portion(images)
         pixels, labels = (
             stream_pixels(mine, prepare, self.running.workers),
             model_labels(mine, matches) if matches else None,
@@ -358,8 +356,8 @@ def _require_possible_without_data(model: Classifier, options: HardenOptions) ->
     hardening = options.hardening
     if hardening.method in ("finetune", "both"):
         raise InputError(f"--method {hardening.method} needs training images. Give DATA.")
-    if model.shield is not None or not are_everyday_objects(model.classes, all_of_them=True):
-        why = "has other classes than ImageNet's or CIFAR-10's" if model.shield is None else "is hardened already"
+    if model.front_end is not None or not are_everyday_objects(model.classes, all_of_them=True):
+        why = "has other classes than ImageNet's or CIFAR-10's" if model.front_end is None else "is hardened already"
         raise InputError(
             f"{model.name} {why}, and without data nothing shows that the shipped shield would do it no harm. "
             "Give some of your photos as DATA. They need no labels."

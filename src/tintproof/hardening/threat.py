@@ -11,18 +11,19 @@ from torch import Tensor
 from tintproof.attacks import Attack
 from tintproof.attacks.base import Level
 from tintproof.attacks.camera import Combined, FieldShift
-from tintproof.attacks.catalog import camera_attacks, rebuilt_attack
+from tintproof.attacks.catalog import Shifts, camera_attacks, rebuilt_attack
 from tintproof.color.camera import SHOT_PARAMETERS, Shot, draw_shots, photographed, softened, with_highlights_unclipped
 from tintproof.conditions import EVERYDAY, NEUTRAL, SETTING_OF, SETTINGS, Conditions, read_conditions
 from tintproof.errors import InputError
-from tintproof.hardening.options import HardenOptions
 from tintproof.models.classifier import Classifier
+from tintproof.options import Hardening
 from tintproof.report.store import Report, load_report
 from tintproof.runtime.files import PathLike
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.figures import DECISIVE, name_of
 from tintproof.stats.limits import DEFAULT_LIMIT, UNSCOPED
 from tintproof.training.augment import training_attacks
+from tintproof.training.train import TrainOptions
 
 # Real cameras go beyond the stated conditions: by this factor, and into so many more stops of darkness.
 _MARGIN, _FURTHER_STOPS = 1.25, 4
@@ -30,6 +31,12 @@ _STAIN, _MOST_HAZE, _MOST_BLUR = 0.3, 0.75, 0.03
 _LEAST_SHARE_OF_SETTINGS = 0.3
 _NEAR_THE_FIELD, _BACKGROUND = 0.3, 0.3
 _DRAWS_OF_EACH_SHIFT = 4096
+
+
+@dataclass(frozen=True)
+class HardenOptions(TrainOptions):
+    hardening: Hardening
+    shifts: Shifts
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ class _NearTheField(WideCamera):
         return self.light.apply(super().apply(images, parameters[:, :-1]).clamp(0, 1), parameters[:, -1:])
 
 
-class Strength(NamedTuple):
+class AttackLevel(NamedTuple):
     """An attack at one of its levels, if it has any."""
 
     key: str
@@ -95,7 +102,7 @@ class _Mixture(Attack):
 
     name, kind, randomness = "mixture", "plausible", "per-image"
 
-    strengths: Sequence[Sequence[Strength]]  # Those of each attack.
+    strengths: Sequence[Sequence[AttackLevel]]  # Those of each attack.
     shares: Sequence[float]
 
     @property
@@ -121,7 +128,7 @@ class _Mixture(Attack):
     def _stored(self) -> list[Tensor]:
         """Drawn once, since drawing for a few images takes longer than shifting them."""
 
-        def drawn(strength: Strength, count: int) -> Tensor:
+        def drawn(strength: AttackLevel, count: int) -> Tensor:
             return strength.draw(Draws.keyed(0, strength.key, 0, list(map(str, range(count)))))
 
         return [
@@ -138,7 +145,7 @@ class Threat:
     line: Mapping[str, float]  # With this limit.
     covers_conditions: bool = True  # Otherwise only the `named` attacks are trained against.
     named: Mapping[str, Attack] = field(default_factory=dict)
-    left_out: Sequence[Strength] = ()
+    left_out: Sequence[AttackLevel] = ()
 
     @classmethod
     def asked_for(cls, model: Classifier, options: HardenOptions) -> Self:
@@ -163,18 +170,18 @@ class Threat:
         return (camera_attacks(self.conditions) if self.covers_conditions else {}) | dict(self.named)
 
     @property
-    def strengths(self) -> list[Strength]:
+    def strengths(self) -> list[AttackLevel]:
         """Those of the light and the camera that an audit tries one by one."""
         cameras = {key: each for key, each in self.audited.items() if each.scope == "camera"}
         if self.covers_conditions:
             del cameras[Combined.name]  # The wide camera takes its place.
-        every = [Strength(key, each, level) for key, each in cameras.items() for level in _levels(each)]
+        every = [AttackLevel(key, each, level) for key, each in cameras.items() for level in _levels(each)]
         return [each for each in every if each not in self.left_out]
 
     @cached_property
     def light(self) -> Attack | None:
         """The audit's strengths, the wide camera and the field each get an equal share."""
-        sweeps: dict[str, list[Strength]] = {}
+        sweeps: dict[str, list[AttackLevel]] = {}
         for strength in self.strengths:
             sweeps.setdefault(strength.key, []).append(strength)
         measured = self.named.get(FieldShift.name)
@@ -186,7 +193,7 @@ class Threat:
         ]
         if isinstance(measured, FieldShift):
             wholes.append((_NearTheField(self._kept_conditions().scaled(_NEAR_THE_FIELD), measured), 1))
-        families = [*sweeps.values(), *([Strength(each.name, each, None)] for each, _ in wholes)]
+        families = [*sweeps.values(), *([AttackLevel(each.name, each, None)] for each, _ in wholes)]
         return _Mixture(families, [*(1 / len(sweeps) for _ in sweeps), *(share for _, share in wholes)])
 
     @property
@@ -220,7 +227,8 @@ class Threat:
 
 
 def _levels(attack: Attack) -> Sequence[Level | None]:
-    return [*attack.levels()] or [None]
+    levels = attack.levels()
+    return levels if levels else (None,)
 
 
 def _audit_of(model: Classifier, run: PathLike) -> Report:
@@ -241,6 +249,8 @@ def _targets_in(report: Report, requested: Mapping[str, Attack]) -> dict[str, At
         results = {
             key: each for key, each in report.within("pipeline", "stress").items() if each.harm[0] > DEFAULT_LIMIT
         }
-    if report.field and report.field.lights and report.field.shift and not report.field.other_differences:
+    if report.field and report.field.shift and not report.field.other_differences:
+        if "curves" not in report.attacks["field"].settings:
+            raise InputError("That audit measured its field in an earlier way. Pass --field PHOTOS in place of --from.")
         results |= report.within("field")
     return {key: rebuilt_attack(each.name, each.settings, own) for key, each in results.items()}

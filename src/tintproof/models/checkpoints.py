@@ -70,7 +70,7 @@ def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
     path.write_bytes(save(plain))
 
 
-def bare_key(key: str) -> str:
+def _bare_key(key: str) -> str:
     """Without what DataParallel and torch.compile add."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
@@ -91,8 +91,8 @@ def _unwrapped(weights: Weights, wanted: Mapping[str, Tensor], source: object) -
 
     Under Lightning the network is one attribute among others, such as a loss with class weights or an average.
     """
-    known = {bare_key(key): key for key in wanted}
-    bare = {bare_key(key): value for key, value in weights.items()}
+    known = {_bare_key(key): key for key in wanted}
+    bare = {_bare_key(key): value for key, value in weights.items()}
     needed = [key for key in known if not key.endswith(_COUNTERS)]
     prefixes = [key.removesuffix(needed[0]) for key in bare if needed and f".{key}".endswith(f".{needed[0]}")]
     prefixes = [prefix for prefix in prefixes if all(prefix + key in bare for key in needed)]
@@ -124,7 +124,7 @@ class _AsMapping:
         return OrderedDict(*[given for given in arguments if isinstance(given, dict)][:1])
 
 
-def load_plain_data(path: Path) -> Any:
+def _load_plain_data(path: Path) -> Any:
     """Each class that torch's safe loader stops at gets a stand-in, and the file is read again."""
     stand_ins: dict[str, type] = {}
     for _ in range(_MOST_CLASSES):
@@ -171,7 +171,7 @@ def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist. Check the path.")
     try:
-        saved = load_file(path) if path.suffix == ".safetensors" else load_plain_data(path)
+        saved = load_file(path) if path.suffix == ".safetensors" else _load_plain_data(path)
     except SafetensorError as error:
         raise InputError(f"{path} is damaged or not a checkpoint ({reason(error)}). Copy it again.") from error
     if not isinstance(saved, Mapping):
@@ -226,8 +226,8 @@ def _state_dicts(saved: Mapping[Any, Any], nest: str = "") -> Iterator[tuple[str
 
 
 def _is_another_version(one: Weights, other: Weights) -> bool:
-    theirs = {bare_key(name): value for name, value in other.items()}
-    shared = [(value, theirs[bare_key(name)]) for name, value in one.items() if bare_key(name) in theirs]
+    theirs = {_bare_key(name): value for name, value in other.items()}
+    shared = [(value, theirs[_bare_key(name)]) for name, value in one.items() if _bare_key(name) in theirs]
     if len(shared) < len(theirs) / 3:  # An average may leave out the buffers, and may have a prefix of its own.
         same_shapes = [value.shape for value in one.values()] == [value.shape for value in other.values()]
         shared = list(zip(one.values(), other.values(), strict=True)) if same_shapes else []

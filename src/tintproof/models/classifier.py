@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,16 +19,15 @@ from tintproof.color.pictures import upright_rgb
 from tintproof.color.spaces import to_float
 from tintproof.conditions import Conditions
 from tintproof.duplicates import Signatures
-from tintproof.errors import InputError, reason
+from tintproof.errors import InputError, is_out_of_memory, reason
 from tintproof.models.architectures import timm_config
 from tintproof.models.classes import display_names, spellings, with_wordnet_ids
 from tintproof.models.detections import detections_in
-from tintproof.models.outputs import Outputs, as_logits, embeddings_in, maps_in, scores_in
 from tintproof.models.preprocessing import Preprocessing
-from tintproof.runtime.devices import full_precision, is_out_of_memory
+from tintproof.runtime.devices import full_precision
 from tintproof.runtime.randomness import Draws
-from tintproof.tasks import CLASSIFICATION, DETECTION, SEGMENTATION, MultiLabel, Task
-from tintproof.tasks.detection import SCORE
+from tintproof.tasks import CLASSIFICATION, DETECTION, MultiLabel, Task
+from tintproof.tasks.base import Outputs
 
 _MOST_UNNAMED_CLASSES = 2000
 
@@ -35,64 +35,78 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class Classifier(nn.Module):
-    """Maps RGB images `(N, 3, H, W)` in 0..1 to its task's outputs: shield, if any, then normalization, then network.
+    """Maps RGB images `(N, 3, H, W)` in 0..1 to its task's outputs: front end, if any, normalization, network.
 
     Those are logits, an embedding, a detector's rows of box, score and class, or a map of logits.
+    Each reader of models fills in as much as its source says, and `load_model` settles the rest.
     """
 
-    task: Task = CLASSIFICATION
     mean: Tensor
     std: Tensor
 
     def __init__(
         self,
         network: nn.Module,
-        preprocessing: Preprocessing,
+        preprocessing: Preprocessing | Mapping[str, Any] | None = None,
         classes: Sequence[str] | None = None,
+        outputs: Outputs | None = None,
         *,
-        outputs: Outputs = "logits",
         output_name: str | None = None,
-        shield: nn.Module | None = None,
+        front_end: nn.Module | None = None,
+        task: Task | None = None,
+        task_source: str = "its configuration",
+        origin: str = "the model",
         name: str | None = None,
         sources: Sequence[Path] = (),
     ) -> None:
-        """`sources` are the files and folders that it was loaded from, which no job may write over."""
         super().__init__()
-        self.shield = shield
+        self.front_end = front_end
         self.network = network
-        self.preprocessing = preprocessing
-        self.classes = None if classes is None else tuple(with_wordnet_ids(classes))
-        self.outputs: Outputs = outputs
-        self.output_name = output_name
-        self.task_source: str | None = None  # What settled the task. Until something does, the labels may.
-        self.task_hint: str | None = None
-        self.origin = "your settings"  # Where the preprocessing comes from.
+        self.training = network.training
+        self.name = name or type(network).__name__
+        self.sources = tuple(sources)  # The files and folders that it was loaded from, which no job may write over.
         self.arguments: Sequence[str] = ()  # MODEL and its options, if a command line could name it.
-        self.is_hardened = shield is not None
+
+        self.known_preprocessing = dict(preprocessing or {})  # It may have gaps.
+        self.origin = origin  # Where that comes from.
+        if isinstance(preprocessing, Preprocessing):
+            self.set_preprocessing(preprocessing)
+
+        self.set_classes(classes)
+        self.outputs = outputs  # None is not known yet, and counts as logits.
+        self.output_name = output_name
+        self.task = task or CLASSIFICATION
+        self.task_source = task_source if task else None  # What settled the task. Until something does, the labels may.
+        self.task_hint: str | None = None
+
+        self.is_hardened = front_end is not None
         self.improvement: str | None = None  # What hardening fixed, in a sentence.
         self.conditions: Conditions | None = None  # Those that its config file states.
         self.training_images: Signatures | None = None  # Those that tintproof trained or chose it on.
-        self.name = name or type(network).__name__
-        self.sources = tuple(sources)
-        self.training = network.training
-        device = next(network.parameters(), torch.empty(0)).device
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    def set_preprocessing(self, preprocessing: Preprocessing) -> None:
+        self.preprocessing, self.known_preprocessing = preprocessing, dict(preprocessing)
+        device = next(self.network.parameters(), torch.empty(0)).device
         for buffer, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(buffer, torch.tensor(values, device=device).view(3, 1, 1), persistent=False)
+
+    def set_classes(self, names: Sequence[str] | None) -> None:
+        self.classes = None if names is None else tuple(with_wordnet_ids(names))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network_outputs(self.network_input(images))
 
     def network_outputs(self, inputs: Tensor) -> Tensor:
-        return as_logits(self.network_scores(inputs).to(inputs.dtype), self.outputs, self.task)
+        return self.task.as_logits(self.network_scores(inputs).to(inputs.dtype), self.outputs)
 
     def network_scores(self, inputs: Tensor) -> Tensor:
-        if self.task is DETECTION:
+        if self.task is DETECTION:  # Only a detector's input is padded.
             return self.detections(self.network, inputs)
-        if self.task.needs_gallery:
-            return embeddings_in(self.network(inputs), inputs.shape[2:].numel(), self.output_name)
-        if self.task is SEGMENTATION:
-            return maps_in(self.network(inputs), inputs.shape[2:], self.output_name)
-        return scores_in(self.network(inputs), self.output_name)
+        return self.task.read_outputs(self.network(inputs), inputs.shape[2:], self.output_name)
 
     def detections(self, network: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
         """`network` is the model's own, or one that stands in for it."""
@@ -112,13 +126,13 @@ class Classifier(nn.Module):
         return self.network(self.preprocessing.padded(inputs)[0])
 
     def in_bfloat16(self, images: Tensor, enabled: bool = True) -> Tensor:
-        """Logits from the network under autocast. The shield's whitening needs float32, and keeps it."""
+        """Logits from the network under autocast. The front end needs float32, and keeps it."""
         inputs = self.network_input(images)
         with torch.autocast(images.device.type, torch.bfloat16, enabled):
             return self.network_outputs(inputs)
 
     def network_input(self, images: Tensor) -> Tensor:
-        return self.normalized(images if self.shield is None else self.shield(images))
+        return self.normalized(images if self.front_end is None else self.front_end(images))
 
     def normalized(self, images: Tensor) -> Tensor:
         if self.preprocessing.channels == "bgr":
@@ -160,11 +174,8 @@ class Classifier(nn.Module):
                 raise
             shape = (len(images), 3, *self.preprocessing.size)
             raise InputError(f"{self.name} fails on input of shape {shape} ({reason(error)}). Check --size.") from error
-        if (
-            not read
-            and self.task.label_kind in ("one class", "sets")
-            and (scores.ndim != 2 or len(scores) != len(images))
-        ):
+        is_a_row_each = isinstance(scores, Tensor) and scores.ndim == 2 and len(scores) == len(images)
+        if not read and self.task.label_kind in ("one class", "sets") and not is_a_row_each:
             raise InputError(f"{self.name} must return logits (images, classes), but gave {tuple(scores.shape)}.")
         return scores
 
@@ -172,14 +183,13 @@ class Classifier(nn.Module):
         """Made-up images, the same on every machine. Smooth patches of color make a shield act, unlike noise."""
         patches = Draws.keyed(0, "sample images", 0, [str(number) for number in range(count)]).uniform(3, 4, 4)
         size = self.preprocessing.of_one_size().size
-        return nn.functional.interpolate(patches, size, mode="bilinear").to(self.mean.device)
+        return nn.functional.interpolate(patches, size, mode="bilinear").to(self.device)
 
     @torch.no_grad()
     def sample_logits(self) -> Tensor:
-        with full_precision(self.mean.device):
+        with full_precision(self.device):
             logits: Tensor = self(self.sample_images())
-        logits = self.task.reduced(logits).flatten(1) if self.task is SEGMENTATION else logits
-        return logits[..., SCORE] if self.task is DETECTION else logits  # Boxes of nearly equal scores change places.
+        return self.task.comparable(logits)
 
     def count_outputs(self) -> int:
         """How many classes a working copy tells apart. It is refused unless it has a name for each, or for none."""
@@ -201,9 +211,7 @@ class Classifier(nn.Module):
 
     def class_titles(self, outputs: int, matches: Mapping[str, int]) -> list[str]:
         """A model without names of its own borrows those of the data's classes that were matched to it."""
-        borrowed = {output: name for name, output in matches.items()}
-        if self.task is SEGMENTATION:
-            borrowed = {}
+        borrowed = {output: name for name, output in matches.items() if self.task.label_kind != "masks"}
         if self.task.needs_gallery:
             return [borrowed[number] for number in sorted(borrowed)]
         return display_names(self.classes or [borrowed.get(output, f"class {output}") for output in range(outputs)])
@@ -215,7 +223,9 @@ class Classifier(nn.Module):
             total.update(f"{self.task.name}{getattr(self.task, 'thresholds', '')}".encode())
         if isinstance(self.network, CallableNetwork):  # Its weights are out of reach, so its answers stand in.
             total.update(self.probe().half().cpu().numpy().tobytes())
-        for key, tensor in sorted(self.state_dict().items()):
+        # Stored runs hold hashes in which the front end has this name.
+        weights = {re.sub(r"^front_end\.", "shield.", key): each for key, each in self.state_dict().items()}
+        for key, tensor in sorted(weights.items()):
             # Checkpoints may lack this counter, and predictions do not depend on it.
             if isinstance(tensor, Tensor) and not key.endswith("num_batches_tracked"):
                 total.update(f"{key}{tuple(tensor.shape)}".encode())
@@ -272,6 +282,13 @@ def copied(module: Module) -> Module:
     for name, part in reversed(list(duplicate.named_modules())):
         if name and isinstance(part, nn.DataParallel):
             duplicate.set_submodule(name, part.module)
+    return duplicate
+
+
+def shallow_copy(module: Module) -> Module:
+    """It shares the weights, and its parts and attributes can be replaced without touching the original's."""
+    duplicate = copy.copy(module)
+    duplicate._modules, duplicate._buffers = dict(module._modules), dict(module._buffers)
     return duplicate
 
 

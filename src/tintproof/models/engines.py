@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier, copied
-from tintproof.models.outputs import as_logits
 from tintproof.runtime.devices import MicroBatches, full_precision, has_native_bfloat16
 from tintproof.tasks import CLASSIFICATION, DETECTION
 
@@ -66,7 +65,7 @@ class Engine:
         self._barred = None
         if only is not None:
             barred = [output not in only for output in range(model.count_outputs())]
-            self._barred = torch.tensor(barred).to(model.mean.device)
+            self._barred = torch.tensor(barred).to(model.device)
         self._built: dict[tuple[str, int], Logits] = {}
         self.use(Tuning("plain", 0))
 
@@ -147,7 +146,7 @@ class Engine:
     def _candidates(self, batches: list[Tensor], expected: Tensor, wanted: EngineChoice) -> Iterator[Tuning]:
         if self.depends_on_batch or not list(self.model.network.parameters()):
             return
-        device = self.model.mean.device
+        device = self.model.device
         with suppress(RuntimeError, TypeError):  # Some operations cannot be compiled, or have no bfloat16 form.
             self.use(Tuning("fused", 0))
             exact, exact_seconds = _timed(self._exact, batches)
@@ -176,14 +175,12 @@ class Engine:
 
     def _compiled(self, precision: Literal["f32", "bf16"], chunk: int) -> Logits:
         if (precision, chunk) not in self._built:
-            model, network = (
-                self.model,
-                CompiledNetwork(self._graph, precision, (chunk, 3, *self.model.preprocessing.size)),
-            )
+            model = self.model
+            network = CompiledNetwork(self._graph, precision, (chunk, 3, *model.preprocessing.size))
 
             def logits(images: Tensor) -> Tensor:
-                shielded = images if model.shield is None else self._in_full_precision(model.shield, images)
-                return self._restricted(as_logits(network(shielded), model.outputs, model.task))
+                corrected = images if model.front_end is None else self._in_full_precision(model.front_end, images)
+                return self._restricted(model.task.as_logits(network(corrected), model.outputs))
 
             self._built[precision, chunk] = logits
         return self._built[precision, chunk]
@@ -251,7 +248,7 @@ def _spot_checked(images: Tensor) -> Tensor:
 
 
 class CompiledNetwork:
-    """From images that have been through the shield to the network's scores. All cores work on chunks of a batch."""
+    """From images that have been through the front end to the network's scores. All cores work on chunks of a batch."""
 
     def __init__(self, graph: Any, precision: Literal["f32", "bf16"], shape: tuple[int, int, int, int]) -> None:
         fixed = graph.clone()
@@ -309,7 +306,7 @@ def agree(outputs: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def traced(model: Classifier) -> Any | None:
     """OpenVINO's graph for one of the classes above, or None if the model cannot be traced faithfully."""
-    if not model.mean.is_cpu or model.masks_its_padding or not any(True for _ in model.network.parameters()):
+    if model.device.type != "cpu" or model.masks_its_padding or not any(True for _ in model.network.parameters()):
         return None
     if model.preprocessing.keeps_shape and model.task is not DETECTION:
         return None
@@ -373,5 +370,5 @@ def _openvino() -> Any:
     # The user's own program may have imported it first.
     for name, module in list(sys.modules.items()):
         if name.startswith("openvino.tools.ovc.") and hasattr(module, "tm"):
-            module.tm = telemetry_stub
+            vars(module)["tm"] = telemetry_stub
     return openvino

@@ -37,16 +37,16 @@ _RIDGE = 1e-5
 class Corrector(nn.Module):
     """Predicts from an image's colors what their mean and spread were before a shift, and gives them back.
 
-    It does so with a tone curve and a color matrix. A correction that would move the pixels by less than `caution` on
-    average is left out, and one of twice that is applied in full.
+    It does so with a tone curve and a color matrix. A correction that would move the pixels by less than
+    `least_change` on average is left out, and one of twice that is applied in full.
     """
 
-    caution: Tensor
+    least_change: Tensor
     opponent: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("caution", torch.tensor(0.01))
+        self.register_buffer("least_change", torch.tensor(0.01))
         self.register_buffer("opponent", OPPONENT.clone(), persistent=False)
         # Convolutions over a single pixel, which the optimizer for filters then trains.
         self.hidden = nn.Sequential(
@@ -65,7 +65,7 @@ class Corrector(nn.Module):
         small = thumbnail(images, CORRECTOR_SIDE)
         correction = self.correction(small)
         size = (corrected(small, *correction).clamp(0, 1) - small).abs().mean((1, 2, 3), keepdim=True)
-        share = (size / self.caution - 1).clamp(0, 1)
+        share = (size / self.least_change - 1).clamp(0, 1)
         return images + share * (corrected(images, *correction).clamp(0, 1) - images)
 
     def correction(self, thumbnails: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -289,7 +289,7 @@ class FrontEnd(NamedTuple):
 
 def build_front_end(weights: Weights, source: object) -> nn.Module:
     """Its weights' names tell which parts it has."""
-    has_corrector = any(name.endswith("caution") for name in weights)
+    has_corrector = any(name.endswith(("least_change", "caution")) for name in weights)
     has_shield = not has_corrector or any("palette" in name for name in weights)
     corrector = GatedCorrector if any(name.endswith("gate.bias") for name in weights) else Corrector
     module = FrontEnd(Shield() if has_shield else None, corrector() if has_corrector else None).module()

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
@@ -23,28 +23,27 @@ from tintproof.errors import InputError, reason, some
 from tintproof.models import torchvision_models
 from tintproof.models.architectures import CIFAR_ARCHITECTURES, timm_config
 from tintproof.models.checkpoints import Checkpoint, load_weights, read_checkpoint
-from tintproof.models.classes import Classes, read_classes
-from tintproof.models.classifier import CallableNetwork, Classifier, copied, unwrapped
+from tintproof.models.classes import read_classes
+from tintproof.models.classifier import CallableNetwork, Classifier, copied, shallow_copy, unwrapped
 from tintproof.models.detections import are_candidates
-from tintproof.models.found import Found
 from tintproof.models.front_ends import build_front_end
 from tintproof.models.onnx_models import read_onnx
-from tintproof.models.outputs import Outputs, kind_of
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.store import WEIGHTS, as_stored, folder_around, read_folder, read_hub_model, read_manifest
-from tintproof.models.task_choice import Thresholds, require_possible, task_hinted_by, task_named, task_shown_by
+from tintproof.models.task_choice import kind_of, require_possible, task_hinted_by, task_named, task_shown_by
 from tintproof.models.tflite_models import read_tflite
 from tintproof.models.timm_models import describe_timm, download_timm, timm_with_weights, without_head
 from tintproof.models.transformers_models import ZeroShot, describe_transformers, is_transformers_model
+from tintproof.options import ModelOptions, as_arguments, keywords_for, require_known_keywords
 from tintproof.runtime.files import PathLike, read_toml
 from tintproof.runtime.hub import hub_id
 from tintproof.tasks import DETECTION, EMBEDDING, MULTI_LABEL, SEGMENTATION
+from tintproof.tasks.base import Outputs
 
 Model = PathLike | nn.Module | Callable[[Tensor], Any]
 PreprocessingChoice = Preprocessing | Mapping[str, Any]
 
 _IMAGENET_CLASSES = 1000
-_SETTINGS = ("classes", "outputs", "output_name", "weights_key", "transform_input", "task", "thresholds", "prompt")
 _AS_A_FUNCTION = "wrap it in a function, as docs/models.md shows"
 _OTHER_KINDS = {
     (".keras", ".h5", ".hdf5"): (
@@ -64,35 +63,31 @@ _OTHER_KINDS = {
 
 
 @dataclass(frozen=True)
-class _Told:
+class _Settings(ModelOptions):
     """What the user says about a model, in keywords and in a TOML file."""
 
-    weights: Path | None
-    preprocessing: dict[str, Any]
-    classes: Classes | None = None
-    outputs: Outputs | None = None
-    output_name: str | None = None
-    weights_key: str | None = None
-    transform_input: bool | None = None
-    task: str | None = None
-    thresholds: Thresholds | None = None
-    prompt: str | None = None
+    weights: Path | None = None
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
     conditions: Conditions | None = None
 
     @classmethod
-    def read(cls, weights: PathLike | None, config: PathLike | None, given: dict[str, Any]) -> Self:
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        config = given.get("config")
         stored = read_toml(Path(config)) if config else {}
         if config and isinstance(names := stored.get("classes"), str) and (Path(config).parent / names).is_file():
             stored["classes"] = Path(config).parent / names
         if not given.keys().isdisjoint(("resize", "crop_fraction")):  # Two ways to say one thing.
             stored = {key: value for key, value in stored.items() if key not in ("resize", "crop_fraction")}
-        told = stored | given
-        settings = {key: told.pop(key) for key in _SETTINGS if key in told}
-        if "conditions" in told:
-            settings["conditions"] = read_conditions(told.pop("conditions"), f"In {config}, conditions")
+
+        everything = stored | dict(given)
+        settings = {key: everything.pop(key) for key in keywords_for(ModelOptions, everything)}
+        if "weights" in settings:
+            settings["weights"] = folder_around(Path(settings["weights"]))
+        if "conditions" in everything:
+            settings["conditions"] = read_conditions(everything.pop("conditions"), f"In {config}, conditions")
         if settings.get("outputs") not in (None, *get_args(Outputs)):
             raise InputError(f"--outputs is logits or probabilities, not '{settings['outputs']}'.")
-        return cls(None if weights is None else folder_around(Path(weights)), told, **settings)
+        return cls(preprocessing=everything, **settings)
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -104,19 +99,7 @@ class _Told:
 
 
 def load_model(
-    model: Model,
-    weights: PathLike | None = None,
-    *,
-    preprocessing: PreprocessingChoice | None = None,
-    classes: Classes | None = None,
-    outputs: Outputs | None = None,
-    output_name: str | None = None,
-    weights_key: str | None = None,
-    transform_input: bool | None = None,
-    task: str | None = None,
-    thresholds: Thresholds | None = None,
-    prompt: str | None = None,
-    config: PathLike | None = None,
+    model: Model, weights: PathLike | None = None, *, preprocessing: PreprocessingChoice | None = None, **options: Any
 ) -> Classifier:
     """Load a model that takes RGB images in 0..1. The keywords override what the model carries.
 
@@ -125,88 +108,88 @@ def load_model(
             `package.module:factory`, or a function from normalized images `(N, 3, H, W)` to scores.
         weights: A checkpoint or a model folder, for an architecture, a factory or a module.
         preprocessing: Fields of `Preprocessing`, or `resize` in pixels in place of `crop_fraction`.
-        classes: The names of the outputs, in order.
-        outputs: Whether the scores are logits or probabilities. The default is to tell from a few images.
-        output_name: Which of several outputs holds the scores: its name, or its place from 0.
-        weights_key: Which of a checkpoint's sets of weights to take, such as `"state_dict_ema"`.
-        transform_input: What torchvision's GoogLeNet or Inception was built with.
-        task: `"classification"`, `"multi-label"`, `"embedding"`, `"detection"` or `"segmentation"`, if in doubt.
-        thresholds: The probability from which a multi-label model's label counts: one for all, or one for each.
-        prompt: For a model like CLIP, the text that stands for a class, with `{}` for its name.
-        config: A TOML file that holds any of these keywords, with those of `preprocessing` beside them.
-            It may also state the `conditions` that `audit` and `harden` then take as their default.
+        options: Such as `classes`, `task` or `config`. docs/models.md explains them.
 
     Returns:
         The model in evaluation mode. A module passed without `weights` is wrapped as it is, mode and all.
     """
-    values = (classes, outputs, output_name, weights_key, transform_input, task, thresholds, prompt)
-    keywords = dict(zip(_SETTINGS, values, strict=True))
-    given = dict(preprocessing or {}) | {key: value for key, value in keywords.items() if value is not None}
-    if isinstance(model, Classifier) and not (weights or config or given):
+    require_known_keywords("load_model", options, ModelOptions)
+    given = keywords_for(ModelOptions, options | {"weights": weights}) | dict(preprocessing or {})
+    if isinstance(model, Classifier) and not given:
         return model
-    told = _Told.read(weights, config, given)
+    settings = _Settings.read(given)
 
     if callable(model):
+        loaded = _from_module(model if isinstance(model, nn.Module) else CallableNetwork(model), settings)
         name = model.name if isinstance(model, Classifier) else getattr(model, "__name__", type(model).__name__)
-        sources = list(model.sources) if isinstance(model, Classifier) else []
-        found = _from_module(model if isinstance(model, nn.Module) else CallableNetwork(model), told)
+        paths, arguments = [], []
     else:
-        name = f"{model} ({told.weights.name})" if told.weights else str(model)
-        sources = [folder_around(Path(str(model))).resolve()]
-        found = _from_name(str(model), told)
-    found = _with_the_told_task(_with_what_the_weights_carry(found, told), told, name)
+        loaded = _from_name(str(model), settings)
+        name = f"{model} ({settings.weights.name})" if settings.weights else str(model)
+        paths, arguments = [folder_around(Path(str(model)))], [str(model), *as_arguments(given)]
+    paths += [Path(each) for each in (settings.weights, settings.config) if each]
+    sources = (*loaded.sources, *(path.resolve() for path in paths))
 
-    names = found.classes if told.classes is None else read_classes(told.classes)
-    if isinstance(found.network, ZeroShot) and (told.classes or told.prompt):
-        found = replace(found, network=found.network.asked_about(names, told.prompt))
-    elif told.prompt:
-        raise InputError(f"--prompt is for models like CLIP, and {name} is none. Leave it out.")
-
-    classifier = replace(
-        found,
-        classes=names,
-        outputs=told.outputs or found.outputs,
-        output_name=told.output_name or found.output_name,
-        origin=_origin(found, told),
-        conditions=told.conditions or found.conditions,
-    ).as_classifier(Preprocessing.resolve(name, found.preprocessing, told.preprocessing), name)
-    classifier.sources = (*sources, *found.code, *(Path(each).resolve() for each in (told.weights, config) if each))
-    if not callable(model):
-        classifier.arguments = [str(model), *_as_arguments({"weights": weights, "config": config} | given)]
-    torchvision_models.settle_input_transform(classifier, told.transform_input)
-    names_imagenet = told.classes is not None and len(classifier.classes or ()) == _IMAGENET_CLASSES
-    if classifier.task is not DETECTION and (not (told.outputs or found.outputs) or names_imagenet):
-        _settle_outputs(classifier, told.outputs or found.outputs)
-    if classifier.task is DETECTION:
-        classifier.preprocessing = _without_a_crop(classifier, {**found.preprocessing, **told.preprocessing})
-    return classifier if isinstance(model, nn.Module) and weights is None else classifier.eval()
+    loaded = _with_what_the_weights_carry(loaded, settings)
+    loaded.name, loaded.sources, loaded.arguments = name, sources, arguments
+    _override(loaded, settings)
+    return loaded if isinstance(model, nn.Module) and weights is None else loaded.eval()
 
 
-def _from_name(name: str, told: _Told) -> Found:
+def _override(model: Classifier, settings: _Settings) -> None:
+    """Lay the user's settings over what the model carries, and find out what neither says."""
+    _override_task(model, settings)
+    if settings.classes is not None:
+        model.set_classes(read_classes(settings.classes))
+    if isinstance(model.network, ZeroShot) and (settings.classes or settings.prompt):
+        model.network = model.network.asked_about(model.classes, settings.prompt)
+    elif settings.prompt:
+        raise InputError(f"--prompt is for models like CLIP, and {model.name} is none. Leave it out.")
+    model.outputs = settings.outputs or model.outputs
+    model.output_name = settings.output_name or model.output_name
+    model.conditions = settings.conditions or model.conditions
+
+    known, given = model.known_preprocessing, settings.preprocessing
+    if given:
+        model.origin = f"{model.origin} and your settings" if known else "your settings"
+    model.set_preprocessing(Preprocessing.resolve(model.name, known, given))
+    torchvision_models.settle_input_transform(model, settings.transform_input)
+
+    names_imagenet = settings.classes is not None and len(model.classes or ()) == _IMAGENET_CLASSES
+    if model.task is not DETECTION and (not model.outputs or names_imagenet):
+        _settle_outputs(model)
+    if model.task is DETECTION:
+        model.set_preprocessing(_without_a_crop(model, {**known, **given}))
+    model.outputs = model.outputs or "logits"
+
+
+def _from_name(name: str, settings: _Settings) -> Classifier:
     _require_a_known_kind(name)
     if name.endswith(".tflite"):
-        return _with_the_told_weights(read_tflite(Path(name)), told)
+        return _with_the_given_weights(read_tflite(Path(name)), settings)
     is_architecture = ":" not in name and timm.is_model(name) and not name.endswith(".onnx")
-    if is_architecture and told.checkpoint:
-        return timm_with_weights(name, told.checkpoint, told.preprocessing.get("size"))
+    if is_architecture and settings.checkpoint:
+        return timm_with_weights(name, settings.checkpoint, settings.preprocessing.get("size"))
     if name.startswith(torchvision_models.PREFIX):
-        return torchvision_models.read_torchvision(name, told.checkpoint)
+        return torchvision_models.read_torchvision(name, settings.checkpoint)
     path = Path(name.removeprefix("local-dir:"))
     if ":" in name and not path.drive and not path.exists() and not hub_id(name):
-        network, code = call_factory(name)
-        return replace(_from_module(network, told), code=code)
+        network, code = _call_factory(name)
+        built = _from_module(network, settings)
+        built.sources = tuple(code)
+        return built
     if path.is_dir() or name.endswith(".onnx"):
-        found = read_folder(whole) if (whole := folder_around(path)).is_dir() else read_onnx(path)
-        if told.weights and not isinstance(found.network, ZeroShot):
+        model = read_folder(whole) if (whole := folder_around(path)).is_dir() else read_onnx(path)
+        if settings.weights and not isinstance(model.network, ZeroShot):
             raise InputError(f"{name} has its own weights. Leave out --weights.")
-        return _with_the_told_weights(found, told)
+        return _with_the_given_weights(model, settings)
     if is_architecture:
         return download_timm(name)
     if path.is_file():
-        read_checkpoint(path, told.weights_key)  # It may have better advice, as for a file of Ultralytics'.
+        read_checkpoint(path, settings.weights_key)  # It may have better advice, as for a file of Ultralytics'.
         raise InputError(f"{name} is a file. Name its architecture as the model, and pass it as --weights.")
     if repository := hub_id(name):
-        return _with_the_told_weights(read_hub_model(repository), told)
+        return _with_the_given_weights(read_hub_model(repository), settings)
     close = difflib.get_close_matches(name, [*timm.list_pretrained(), *CIFAR_ARCHITECTURES], n=3)
     remedy = f"Did you mean {some(close)}?" if close else "Give a name such as resnet18.a1_in1k, or a folder."
     raise InputError(f"'{name}' is neither a model folder nor a timm name. {remedy}")
@@ -224,54 +207,57 @@ def _require_a_known_kind(name: str) -> None:
             raise InputError(f"{name} is {kind}, which tintproof does not read. {remedy}.")
 
 
-def _from_module(module: nn.Module, told: _Told) -> Found:
-    module = copied(unwrapped(module)) if told.weights else unwrapped(module)
+def _from_module(module: nn.Module, settings: _Settings) -> Classifier:
+    module = copied(unwrapped(module)) if settings.weights else unwrapped(module)
     if isinstance(module, Classifier):
-        found = Found.in_classifier(module)
+        model = shallow_copy(module)
     elif is_transformers_model(module):
-        found = describe_transformers(module)
+        model = describe_transformers(module)
     elif torchvision_models.is_detector(module):
-        found = torchvision_models.describe_detector(module)
+        model = torchvision_models.describe_detector(module)
     elif timm_config(module):
-        # timm's settings are those of its own weights. Others may have been trained with any.
-        found = (
-            replace(describe_timm(module), preprocessing={}, classes=None) if told.weights else describe_timm(module)
-        )
+        model = describe_timm(module)
+        if settings.weights:  # timm's settings are those of its own weights. Others may have been trained with any.
+            model.known_preprocessing, model.classes = {}, None
     else:
-        found = Found(module)
-    return _with_the_told_weights(found, told)
+        model = Classifier(module)
+    return _with_the_given_weights(model, settings)
 
 
-def _with_the_told_weights(found: Found, told: _Told) -> Found:
-    if told.checkpoint:
-        if isinstance(found.network, ZeroShot):  # A hardened one comes with its own classes.
-            found.network.texts = told.checkpoint.weights.get("texts", found.network.texts).clone()
-        load_weights(found.network, told.checkpoint.weights, told.weights)
-    return found
+def _with_the_given_weights(model: Classifier, settings: _Settings) -> Classifier:
+    if settings.checkpoint:
+        if isinstance(model.network, ZeroShot):  # A hardened one comes with its own classes.
+            model.network.texts = settings.checkpoint.weights.get("texts", model.network.texts).clone()
+        load_weights(model.network, settings.checkpoint.weights, settings.weights)
+    return model
 
 
-def _with_what_the_weights_carry(found: Found, told: _Told) -> Found:
-    if not (checkpoint := told.checkpoint):
-        return found
-    if told.weights and told.weights.is_dir() and (manifest := read_manifest(told.weights)):
+def _with_what_the_weights_carry(model: Classifier, settings: _Settings) -> Classifier:
+    if not (checkpoint := settings.checkpoint):
+        return model
+    if settings.weights and settings.weights.is_dir() and (manifest := read_manifest(settings.weights)):
         if manifest.torchvision:
-            torchvision_models.restore_options(found.network, manifest.torchvision[1])
-        return replace(as_stored(found.network, told.weights, manifest), code=found.code)
-    shield = build_front_end(checkpoint.shield, checkpoint.path) if checkpoint.shield else found.shield
-    return replace(found, shield=shield, classes=checkpoint.classes or found.classes)
+            torchvision_models.restore_options(model.network, manifest.torchvision[1])
+        return as_stored(model.network, settings.weights, manifest)
+    if checkpoint.shield:
+        model.front_end, model.is_hardened = build_front_end(checkpoint.shield, checkpoint.path), True
+    model.set_classes(checkpoint.classes or model.classes)
+    return model
 
 
-def _with_the_told_task(found: Found, told: _Told, name: str) -> Found:
-    if told.task is None and told.thresholds is None:
-        return found
-    wanted, own = told.task or MULTI_LABEL.name, found.task.name if found.task else None
-    task = found.task if wanted == own and told.thresholds is None else task_named(wanted, told.thresholds)
-    require_possible(name, own, wanted)
+def _override_task(model: Classifier, settings: _Settings) -> None:
+    if settings.task is None and settings.thresholds is None:
+        return
+    wanted, own = settings.task or MULTI_LABEL.name, model.task.name if model.task_source else None
+    if wanted != own or settings.thresholds is not None:
+        model.task = task_named(wanted, settings.thresholds)
+    model.task_source = "your settings"
+    require_possible(model.name, own, wanted)
     if wanted == EMBEDDING.name != own:
-        found = replace(found, network=without_head(found.network), classes=None)
+        model.network, model.classes = without_head(model.network), None
     # Probabilities that do not add up to one pass for a classifier's logits.
-    is_unsure = wanted == MULTI_LABEL.name != own and found.outputs == "logits"
-    return replace(found, task=task, task_source="your settings", outputs=None if is_unsure else found.outputs)
+    if wanted == MULTI_LABEL.name != own and model.outputs == "logits":
+        model.outputs = None
 
 
 def _without_a_crop(detector: Classifier, settings: Mapping[str, Any]) -> Preprocessing:
@@ -290,25 +276,7 @@ def _without_a_crop(detector: Classifier, settings: Mapping[str, Any]) -> Prepro
     return preprocessing
 
 
-def _as_arguments(options: Mapping[str, Any]) -> list[str]:
-    """As they are typed on the command line."""
-    arguments = []
-    for key, value in options.items():
-        name = key.replace("_", "-")
-        if isinstance(value, bool):
-            arguments.append(f"--{name}" if value else f"--no-{name}")
-        elif value is not None:
-            arguments += [f"--{name}", ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)]
-    return arguments
-
-
-def _origin(found: Found, told: _Told) -> str:
-    if not found.preprocessing:
-        return "your settings"
-    return f"{found.origin} and your settings" if told.preprocessing else found.origin
-
-
-def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:
+def _settle_outputs(classifier: Classifier) -> None:
     working = classifier.working_copy(torch.device("cpu"))
     if shown := task_shown_by(working, working.probe(working.raw_result)):
         if classifier.task_source is None:
@@ -319,14 +287,14 @@ def _settle_outputs(classifier: Classifier, known: Outputs | None) -> None:
         return
     working.task = classifier.task
     scores = working.probe()
-    classifier.outputs = known or kind_of(scores, classifier.task)
+    classifier.outputs = classifier.outputs or kind_of(scores, classifier.task)
     classifier.task_hint = task_hinted_by(classifier, scores) if scores.ndim == 2 else None
     # TensorFlow's ImageNet models put a background class before the thousand.
     if classifier.classes and len(classifier.classes) == _IMAGENET_CLASSES == scores.shape[1] - 1:
         classifier.classes = ("background", *classifier.classes)
 
 
-def call_factory(spec: str) -> tuple[nn.Module, list[Path]]:
+def _call_factory(spec: str) -> tuple[nn.Module, list[Path]]:
     """The network, and the user's source files that were read to build it."""
     place, _, name = spec.rpartition(":")
     file = Path(place).resolve() if place.endswith(".py") else None

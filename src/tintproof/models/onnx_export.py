@@ -67,7 +67,7 @@ def _whole(model: Classifier) -> bytes:
     make_pruning_permanent(model.network)
     model.count_outputs()
 
-    network, outputs, output_name = model.network, model.outputs, model.output_name
+    network, outputs, output_name = model.network, model.outputs or "logits", model.output_name
     if isinstance(network, OnnxNetwork):
         proto = _in_front_of(model, network)
     else:
@@ -92,20 +92,20 @@ def _whole(model: Classifier) -> bytes:
 
 
 def _front_end_alone(model: Classifier) -> bytes:
-    if model.shield is None:
+    if model.front_end is None:
         raise InputError(f"{model.name} has no front end. Give a folder that `harden --method shield` wrote.")
     images = model.sample_images(5)
     # Unequal sides, or the exporter would take them for one length.
     traced_on, checked_on = (F.interpolate(images, size, mode="bilinear") for size in ((48, 64), (75, 50)))
-    proto = _trace(model, model.shield, "corrected", traced_on, _ANY_SIZE)
+    proto = _trace(model, model.front_end, "corrected", traced_on, _ANY_SIZE)
     written = _with_usage(proto, **{FRONT_END_ALONE: True})
     exported = OnnxNetwork(written, model.name)
-    _require_agreement(model, model.shield, lambda images: exported(images)["corrected"], checked_on)
+    _require_agreement(model, model.front_end, lambda images: exported(images)["corrected"], checked_on)
     return written
 
 
 def _way_out(model: Classifier) -> str:
-    if model.shield is None:
+    if model.front_end is None:
         return "Serve it as it is."
     return "Serve it with load_model, or pass --front-end to export what goes in front of it."
 

@@ -18,7 +18,7 @@ from torchvision.ops import box_convert
 
 from tintproof.errors import InputError, reason, require_extra, some
 from tintproof.models.checkpoints import PROCESSOR_CONFIG
-from tintproof.models.found import Found
+from tintproof.models.classifier import Classifier
 from tintproof.models.task_choice import not_yet, task_named
 from tintproof.models.transformers_models import describe_export
 from tintproof.runtime.files import require_known_format
@@ -127,7 +127,7 @@ def _onnxruntime() -> Any:
     return onnxruntime
 
 
-def read_onnx(path: Path) -> Found:
+def read_onnx(path: Path) -> Classifier:
     require_extra("onnx", f"Reading {path}", "onnx", "onnxruntime")
     import onnx
 
@@ -152,7 +152,7 @@ def read_onnx(path: Path) -> Found:
     carried: dict[str, Any] = {"size": network.size} if all(network.size) else {}
     if network.input_type == torch.uint8:
         carried |= {"mean": 0, "std": 1, "input_range": 255}
-    return Found(network, carried)
+    return Classifier(network, carried)
 
 
 def is_our_export(path: Path) -> bool:
@@ -183,7 +183,7 @@ def without_source_paths(model: bytes) -> bytes:
     return bytes(proto.SerializeToString())
 
 
-def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Found:
+def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Classifier:
     try:
         stored = json.loads(metadata)
         require_known_format(path, stored["format_version"], FORMAT_VERSION)
@@ -194,14 +194,10 @@ def _as_exported(network: OnnxNetwork, path: Path, metadata: str) -> Found:
         settings = stored["preprocessing"], stored["classes"], stored["outputs"]
     except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise InputError(f"The tintproof metadata of {path} is damaged ({reason(error)}). Export it again.") from error
-    return Found(
-        network,
-        *settings,
-        output_name=stored.get("output_name"),
-        origin="the exported file",
-        is_hardened=stored.get("hardened", False),
-        task=task_named(stored["task"], stored.get("thresholds")) if stored.get("task") else None,
-    )
+    task = task_named(stored["task"], stored.get("thresholds")) if stored.get("task") else None
+    model = Classifier(network, *settings, output_name=stored.get("output_name"), task=task, origin="the exported file")
+    model.is_hardened = stored.get("hardened", False)
+    return model
 
 
 @dataclass(frozen=True)
@@ -226,14 +222,16 @@ class UltralyticsExport:
         told = f"{metadata.get('head')} {metadata.get('description')}".lower().replace("-", "")
         return cls(source, metadata.get("task"), classes, size or None, "rtdetr" in told, filled_batch)
 
-    def describe(self, network: nn.Module, size: Any) -> Found:
+    def describe(self, network: nn.Module, size: Any) -> Classifier:
         """They take RGB in 0..1, and normalize nothing."""
         if self.kind is not None and self.kind not in _ULTRALYTICS_TASKS:
             raise not_yet(self.source, _OTHER_KINDS.get(self.kind, self.kind))
-        preprocessing = {"size": self.size or size, "mean": 0, "std": 1} if self.size or size else {"mean": 0, "std": 1}
+        preprocessing: dict[str, Any] = {"mean": 0, "std": 1}
+        if self.size or size:
+            preprocessing["size"] = self.size or size
         if self.kind == "detect":
             preprocessing["crop_mode"] = "squash" if self.is_rtdetr else "yolo"
-        return Found(
+        return Classifier(
             network, preprocessing, self.classes, origin="its metadata", task=_ULTRALYTICS_TASKS.get(str(self.kind))
         )
 

@@ -13,12 +13,13 @@ from timm.data import create_transform
 from torch import Tensor
 from torch.nn import functional as F
 
+from tintproof.color.spaces import to_uint8
 from tintproof.errors import InputError, reason, require_extra, typed
 from tintproof.models.detections import Window
 
 MAX_SIDE = 4096
 _SIDE_OF_A_SQUARE = 320
-YOLO_GRAY = 114 / 255
+_YOLO_GRAY = 114 / 255
 
 _PROBE_SIZE = (96, 64)
 _CONVNEXT_SQUASHES_FROM = 384
@@ -91,7 +92,7 @@ class Preprocessing(BaseModel):
         """Lay what the user gave over what the model carries. Nothing essential is ever assumed."""
         given = dict(given or {})
         if (processor := carried.get("processor")) and not given.keys().isdisjoint(_GEOMETRY):
-            carried = {**carried, **geometry_of(processor), "processor": None}
+            carried = {**carried, **_geometry_of(processor), "processor": None}
         settings = {**carried, **given}
         if missing := [f"--{name}" for name in ("size", "mean", "std") if name not in settings]:
             raise InputError(
@@ -129,14 +130,14 @@ class Preprocessing(BaseModel):
         top, left, fill = 0, 0, inputs.new_zeros(3)
         if self.crop_mode == "yolo":
             top, left = (self.size[0] - height) // 2, (self.size[1] - width) // 2
-            fill = (YOLO_GRAY * self.input_range - inputs.new_tensor(self.mean)) / inputs.new_tensor(self.std)
+            fill = (_YOLO_GRAY * self.input_range - inputs.new_tensor(self.mean)) / inputs.new_tensor(self.std)
         margins, fill = (left, self.size[1] - width - left, top, self.size[0] - height - top), fill.view(3, 1, 1)
         return F.pad(inputs - fill, margins) + fill, Window(left, top, width, height)
 
     def geometry(self) -> Callable[[Image.Image], Tensor]:
         """The resize and crop, from an RGB picture to uint8 `(3, H, W)`."""
         if self.processor:
-            return processor_geometry(self.processor, self.keeps_shape)
+            return _processor_geometry(self.processor, self.keeps_shape)
         if self.keeps_shape:
             return self._scaled
         transform: Callable[[Image.Image], Tensor] = create_transform(
@@ -153,26 +154,25 @@ class Preprocessing(BaseModel):
         def prepare(picture: Image.Image) -> Tensor:
             # For small images that have the size already, the transform's own overhead is most of the work.
             fits = picture.size[::-1] == self.size
-            return torch.from_numpy(np.array(picture)).permute(2, 0, 1) if fits else transform(picture)
+            return _planar(picture) if fits else transform(picture)
 
         return prepare
 
     def placed(self, mask: NDArray[np.uint16], shape: Sequence[int]) -> Tensor:
         """A mask under its image's resize and crop, which gave it this `shape`. Where it has no pixels, it is -1."""
-        settings = {**(geometry_of(self.processor) if self.processor else {}), "processor": None}
+        settings = {**(_geometry_of(self.processor) if self.processor else {}), "processor": None}
         nearest = self.model_copy(update=settings | {"interpolation": "nearest"})
         # As the bytes of a picture, so that it goes through the very code that its image does.
         picture = Image.fromarray(np.dstack([mask % 256, mask // 256, np.full_like(mask, 255)]).astype(np.uint8))
         if nearest.keeps_shape or (nearest.crop_mode, nearest.crop_fraction) == ("squash", 1):
-            planes = torch.from_numpy(np.array(picture.resize((shape[1], shape[0]), Image.Resampling.NEAREST))).permute(
-                2, 0, 1
-            )
+            planes = _planar(picture.resize((shape[1], shape[0]), Image.Resampling.NEAREST))
         else:
             planes = nearest.geometry()(picture)
         low, high, is_known = planes.int()
         # transformers' models of ADE20K and the like count from the mask's 1, and ignore its 0.
         first = int(bool(self.processor and self.processor.get("do_reduce_labels")))
-        return (low + 256 * high - first).where(is_known == 255, -1)
+        numbers: Tensor = low + 256 * high - first
+        return numbers.where(is_known == 255, -1)
 
     def _scaled(self, picture: Image.Image) -> Tensor:
         sides = picture.size[::-1]
@@ -184,11 +184,9 @@ class Preprocessing(BaseModel):
         scale = min(most / side for most, side in pairs)
         size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
         if self.crop_mode == "yolo":  # OpenCV's resize, which unlike Pillow's does not smooth what it shrinks.
-            pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)
+            pixels = _planar(picture)
             return F.interpolate(pixels[None], size[::-1], mode="bilinear")[0]
-        return torch.from_numpy(np.array(picture.resize(size, Image.Resampling[self.interpolation.upper()]))).permute(
-            2, 0, 1
-        )
+        return _planar(picture.resize(size, Image.Resampling[self.interpolation.upper()]))
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
@@ -235,7 +233,7 @@ def carried_by_processor(processor: Any) -> dict[str, Any]:
     }
 
 
-def geometry_of(config: Mapping[str, Any]) -> dict[str, Any]:
+def _geometry_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """A processor's resize and crop in our own settings, so that the user can change one and keep the others."""
     size, crop = config.get("size") or {}, config.get("crop_size") if config.get("do_center_crop") else None
     side = size.get("shortest_edge") or size.get("height")
@@ -264,19 +262,14 @@ def build_processor(config: Mapping[str, Any]) -> Any:
     return kind.from_dict(dict(config))
 
 
-def processor_geometry(config: Mapping[str, Any], may_vary: bool) -> Callable[[Image.Image], Tensor]:
+def _processor_geometry(config: Mapping[str, Any], may_vary: bool) -> Callable[[Image.Image], Tensor]:
     """Run the whole processor and undo its normalization, so the pixels are exactly the ones it would make."""
     processor = build_processor(config)
     carried = carried_by_processor(processor)
     mean, std = (_planes(carried[name]) for name in ("mean", "std"))
 
     def prepare(picture: Image.Image) -> Tensor:
-        pixels = (
-            ((_processed(processor, picture) * std + mean) * (255 / carried["input_range"]))
-            .round()
-            .clamp(0, 255)
-            .to(torch.uint8)
-        )
+        pixels = to_uint8((_processed(processor, picture) * std + mean) / carried["input_range"])
         if pixels.shape[1:] != carried["size"] and not may_vary:
             raise InputError("This model's processor gives images of varying size. Fix one with --size.")
         return pixels.flip(0) if carried["channels"] == "bgr" else pixels
@@ -291,3 +284,7 @@ def _processed(processor: Any, picture: Image.Image) -> Tensor:
 
 def _planes(values: Sequence[float]) -> Tensor:
     return torch.tensor(values).view(3, 1, 1)
+
+
+def _planar(picture: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)

@@ -26,10 +26,8 @@ from tintproof.models.checkpoints import (
     write_weights,
 )
 from tintproof.models.classifier import Classifier, copied, make_pruning_permanent
-from tintproof.models.found import Found
 from tintproof.models.front_ends import build_front_end
 from tintproof.models.onnx_models import OnnxNetwork, read_onnx, without_source_paths
-from tintproof.models.outputs import Outputs
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.task_choice import stored_task, task_named
 from tintproof.models.timm_models import build_timm, read_timm, write_timm_config
@@ -44,14 +42,15 @@ from tintproof.models.transformers_models import (
 from tintproof.runtime.files import read_json, read_stored
 from tintproof.runtime.hub import downloading
 from tintproof.runtime.output_folders import FolderFormat, files_under, finish_interrupted_write
+from tintproof.tasks.base import Outputs
 
 FORMAT_VERSION = 3
 MANIFEST, WEIGHTS, ONNX, AUDITS = "tintproof.json", "model.safetensors", "model.onnx", "audits"
 # Under the usual names, timm, transformers and ONNX Runtime would open the network and leave its shield behind.
-SHIELDED_CONFIG, SHIELDED_ONNX = "network.json", "network-without-shield.onnx"
-TRAINING_IMAGES = "training-images.signatures"
+_SHIELDED_CONFIG, _SHIELDED_ONNX = "network.json", "network-without-shield.onnx"
+_TRAINING_IMAGES = "training-images.signatures"
 # Version 1 had the shield in a file of its own.
-SEPARATE_SHIELD = "shield.safetensors"
+_SEPARATE_SHIELD = "shield.safetensors"
 
 # "weights" is a network built by the user's own code, which a folder must never name or run.
 Base = Literal["timm", "transformers", "torchvision", "onnx", "weights"]
@@ -81,15 +80,15 @@ class Manifest(BaseModel):
 
     @property
     def config_file(self) -> str:
-        return SHIELDED_CONFIG if self.shield and self.format_version > 1 else CONFIG
+        return _SHIELDED_CONFIG if self.shield and self.format_version > 1 else CONFIG
 
     @property
     def onnx_file(self) -> str:
-        return SHIELDED_ONNX if self.shield and self.format_version > 1 else ONNX
+        return _SHIELDED_ONNX if self.shield and self.format_version > 1 else ONNX
 
     @property
     def shield_file(self) -> str:
-        return WEIGHTS if self.format_version > 1 else SEPARATE_SHIELD
+        return WEIGHTS if self.format_version > 1 else _SEPARATE_SHIELD
 
     @property
     def written_files(self) -> list[str]:
@@ -99,7 +98,7 @@ class Manifest(BaseModel):
         files = [MANIFEST, ONNX if self.base == "onnx" else WEIGHTS]
         files += [CONFIG] if self.base in ("timm", "transformers") else []
         files += [PROCESSOR_CONFIG] if self.base == "transformers" and self.preprocessing.processor else []
-        return [*files, SEPARATE_SHIELD] if self.shield else files
+        return [*files, _SEPARATE_SHIELD] if self.shield else files
 
     @property
     def model_files(self) -> list[str]:
@@ -111,7 +110,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     finish_interrupted_write(folder)
     if (folder / MANIFEST).exists():
         return read_stored(folder / MANIFEST, Manifest, newest=FORMAT_VERSION)
-    if any((folder / name).exists() for name in (SEPARATE_SHIELD, SHIELDED_CONFIG, SHIELDED_ONNX)):
+    if any((folder / name).exists() for name in (_SEPARATE_SHIELD, _SHIELDED_CONFIG, _SHIELDED_ONNX)):
         raise InputError(f"{folder} holds a shielded model, but its {MANIFEST} is missing. Copy the whole folder.")
     return None
 
@@ -132,7 +131,7 @@ def _recorded_files(folder: Path) -> list[str]:
 MODEL_FOLDER = FolderFormat("model", MANIFEST, _recorded_files)
 
 
-def read_folder(folder: Path) -> Found:
+def read_folder(folder: Path) -> Classifier:
     manifest = read_manifest(folder)
     if manifest is None:
         return _read_foreign(folder)
@@ -141,7 +140,7 @@ def read_folder(folder: Path) -> Found:
             f"{folder} holds the weights of a network that your own code builds. "
             f"Name that code as the model: package.module:factory --weights {folder}"
         )
-    return as_stored(rebuilt_network(folder, manifest), folder, manifest)
+    return as_stored(_rebuilt_network(folder, manifest), folder, manifest)
 
 
 def folder_around(file: Path) -> Path:
@@ -150,7 +149,7 @@ def folder_around(file: Path) -> Path:
     return file.parent if manifest and file.name in manifest.model_files else file
 
 
-def rebuilt_network(folder: Path, manifest: Manifest) -> nn.Module:
+def _rebuilt_network(folder: Path, manifest: Manifest) -> nn.Module:
     if manifest.base == "onnx":
         return read_onnx(folder / manifest.onnx_file).network
     if manifest.base == "transformers" and manifest.config_file == CONFIG:
@@ -164,35 +163,35 @@ def rebuilt_network(folder: Path, manifest: Manifest) -> nn.Module:
     return network
 
 
-def as_stored(network: nn.Module, folder: Path, manifest: Manifest) -> Found:
+def as_stored(network: nn.Module, folder: Path, manifest: Manifest) -> Classifier:
     """Put the folder's shield and settings around a network that has its weights, and check that it is the model."""
     shield = None
     if manifest.shield:
         stored = read_checkpoint(folder / manifest.shield_file)
         shield = build_front_end(stored.shield if manifest.format_version > 1 else stored.weights, stored.path)
-    found = Found(
+    model = Classifier(
         network,
-        dict(manifest.preprocessing),
+        manifest.preprocessing,
         manifest.classes,
         manifest.outputs,
-        shield,
-        manifest.output_name,
-        origin="the model folder",
-        is_hardened=manifest.provenance.get("command") == "harden",
-        improvement=manifest.provenance.get("improvement"),
-        training_images=_training_images(folder / TRAINING_IMAGES),
+        output_name=manifest.output_name,
+        front_end=shield,
         task=task_named(manifest.task, manifest.thresholds) if manifest.task else None,
+        origin="the model folder",
     )
+    model.is_hardened |= manifest.provenance.get("command") == "harden"
+    model.improvement = manifest.provenance.get("improvement")
+    model.training_images = _training_images(folder / _TRAINING_IMAGES)
     if manifest.expected_logits:
         expected = torch.tensor(manifest.expected_logits)
-        logits = found.as_classifier(manifest.preprocessing).working_copy(torch.device("cpu")).sample_logits()
+        logits = model.working_copy(torch.device("cpu")).sample_logits()
         gap = (logits[:, : expected.shape[1]] - expected).abs().max()
         if not gap <= _TOLERANCE_ON_ANOTHER_MACHINE * max(1, float(expected.abs().max())):
             raise InputError(
                 f"With the weights in {folder}, this network does not give the answers that were stored there (logits "
                 f"differ by {gap:.2g}). Name the very code that built it, or copy the whole folder again."
             )
-    return found
+    return model
 
 
 def _training_images(path: Path) -> Signatures | None:
@@ -203,7 +202,7 @@ def _training_images(path: Path) -> Signatures | None:
     return from_bytes(path.read_bytes())
 
 
-def _read_foreign(folder: Path) -> Found:
+def _read_foreign(folder: Path) -> Classifier:
     if not (folder / CONFIG).exists():
         if (folder / PEFT_CONFIG).exists():
             raise InputError(f"{folder} {PEFT_ADVICE}")
@@ -218,7 +217,7 @@ def _read_foreign(folder: Path) -> Found:
     return read_timm(folder / CONFIG, weights[0] if weights else folder / WEIGHTS)
 
 
-def read_hub_model(repository: str) -> Found:
+def read_hub_model(repository: str) -> Classifier:
     with downloading(repository):
         # A folder of ours comes first, or its shield would be left behind.
         if (stored := _if_present(repository, MANIFEST)) and (manifest := read_manifest(stored.parent)):
@@ -254,10 +253,10 @@ def write_model(model: Classifier, folder: Path, provenance: dict[str, Any]) -> 
             torchvision=rebuilding_options(model.network) if base == "torchvision" else None,
             preprocessing=model.preprocessing,
             classes=model.classes,
-            outputs=model.outputs,
+            outputs=model.outputs or "logits",
             output_name=model.output_name,
             **stored_task(model),
-            shield=model.shield is not None,
+            shield=model.front_end is not None,
             provenance=json.loads(json.dumps(provenance, default=repr)),
         )
         reopened = _written_and_reopened(model, folder, manifest)
@@ -297,20 +296,16 @@ def _written_and_reopened(model: Classifier, folder: Path, manifest: Manifest) -
     network = copied(model.network).train()  # As `load_weights` expects them.
     if model.training_images is not None:
         # Sorted, so that their order says nothing about the files.
-        (folder / TRAINING_IMAGES).write_bytes(np.unique(model.training_images, axis=0).tobytes())
+        (folder / _TRAINING_IMAGES).write_bytes(np.unique(model.training_images, axis=0).tobytes())
     try:
         if manifest.base == "weights":
-            _write_weights(network, model.shield, folder)
+            _write_weights(network, model.front_end, folder)
             load_weights(network, read_checkpoint(folder / WEIGHTS).weights, folder / WEIGHTS)
         else:
             make_pruning_permanent(network)
             _write_for_its_library(model, network, folder, manifest)
-            network = rebuilt_network(folder, manifest)
-        reopened = (
-            as_stored(network, folder, manifest)
-            .as_classifier(model.preprocessing, model.name)
-            .working_copy(torch.device("cpu"))
-        )
+            network = _rebuilt_network(folder, manifest)
+        reopened = as_stored(network, folder, manifest).working_copy(torch.device("cpu"))
         reopened.sample_logits()
     except (ValueError, RuntimeError):  # The library cannot express this network.
         if manifest.base in ("weights", "onnx"):
@@ -322,16 +317,16 @@ def _written_and_reopened(model: Classifier, folder: Path, manifest: Manifest) -
 def _write_for_its_library(model: Classifier, network: nn.Module, folder: Path, manifest: Manifest) -> None:
     if isinstance(network, OnnxNetwork):
         (folder / manifest.onnx_file).write_bytes(without_source_paths(network.model))
-        if model.shield is not None:
-            _write_weights(nn.Identity(), model.shield, folder)
-    elif manifest.base == "transformers" and model.shield is None:
+        if model.front_end is not None:
+            _write_weights(nn.Identity(), model.front_end, folder)
+    elif manifest.base == "transformers" and model.front_end is None:
         write_transformers(network, model.preprocessing.processor, folder)
     else:
         if manifest.base == "transformers":
             write_transformers_config(network, folder / manifest.config_file)
         elif manifest.base == "timm":
             write_timm_config(model, folder / manifest.config_file)
-        _write_weights(network, model.shield, folder)
+        _write_weights(network, model.front_end, folder)
 
 
 def _write_weights(network: nn.Module, shield: nn.Module | None, folder: Path) -> None:

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tintproof.errors import InputError, typed
 from tintproof.models.classifier import Classifier
 from tintproof.models.detections import looks_like_detections
-from tintproof.models.outputs import EMBEDDING_KEYS, kind_of, scores_in
 from tintproof.tasks import CLASSIFICATION, DETECTION, EMBEDDING, MULTI_LABEL, SEGMENTATION, TASKS, MultiLabel, Task
+from tintproof.tasks.base import Outputs, scores_in
+from tintproof.tasks.embedding import EMBEDDING_KEYS
 
 Thresholds = float | str | Sequence[float]
 
@@ -76,3 +78,10 @@ def task_hinted_by(model: Classifier, scores: torch.Tensor) -> str | None:
         return MULTI_LABEL.name if model.classes is not None or scores.shape[1] < _FEWEST_FEATURES else EMBEDDING.name
     is_wide = scores.shape[1] >= _FEWEST_FEATURES and scores.shape[1] % _FEATURE_STEP == 0
     return EMBEDDING.name if is_wide and model.classes is None else None
+
+
+def kind_of(scores: Tensor, task: Task) -> Outputs:
+    """Tell from the scores of varied images, some far brighter than white, which push a logit out of 0..1."""
+    bounded = bool(((scores >= 0) & (scores <= 1)).all())
+    complete = scores.shape[1] == 1 or torch.allclose(scores.sum(1), scores.new_ones(()), atol=0.01)
+    return "probabilities" if bounded and (complete or isinstance(task, MultiLabel)) else "logits"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tintproof.errors import InputError, reason, require_extra, some
-from tintproof.models.found import Found
+from tintproof.models.classifier import Classifier
 
 # A quantized input whose levels span one of these ranges takes the pixels as they are.
 _USUAL_RANGES: dict[tuple[int, int], dict[str, Any]] = {
@@ -64,7 +64,7 @@ class TfliteNetwork(nn.Module):
         return self
 
 
-def read_tflite(path: Path) -> Found:
+def read_tflite(path: Path) -> Classifier:
     require_extra("tflite", f"Reading {path}", "ai_edge_litert")
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path.")
@@ -74,7 +74,7 @@ def read_tflite(path: Path) -> Found:
         raise
     except (ValueError, RuntimeError) as error:
         raise InputError(f"{path} is not a usable TFLite model ({reason(error)}). Convert it again.") from error
-    return Found(network, {"size": network.size, **_normalization(network.input)})
+    return Classifier(network, {"size": network.size, **_normalization(network.input)})
 
 
 def _quantization(tensor: dict[str, Any]) -> tuple[float, int]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +14,6 @@ from tintproof.models.architectures import CIFAR_ARCHITECTURES, build_for_weight
 from tintproof.models.checkpoints import Checkpoint, load_weights, read_checkpoint
 from tintproof.models.classes import CIFAR10, imagenet_classes
 from tintproof.models.classifier import Classifier, copied
-from tintproof.models.found import Found
 from tintproof.models.front_ends import build_front_end
 from tintproof.models.preprocessing import read_size
 from tintproof.runtime.files import read_json
@@ -32,7 +30,7 @@ _SETTINGS = {
 }
 
 
-def describe_timm(network: nn.Module, config: Mapping[str, Any] | None = None) -> Found:
+def describe_timm(network: nn.Module, config: Mapping[str, Any] | None = None) -> Classifier:
     """Read a `pretrained_cfg`, without the ImageNet defaults that timm would fill its gaps with."""
     config = config or {**timm_config(network), "num_classes": getattr(network, "num_classes", None)}
     carried = {ours: config[theirs] for theirs, ours in _SETTINGS.items() if config.get(theirs)}
@@ -40,8 +38,10 @@ def describe_timm(network: nn.Module, config: Mapping[str, Any] | None = None) -
         carried["size"] = carried["size"][-2:]
     origin = f"timm's settings for {tag}" if (tag := config.get("tag")) else "the model"
     if getattr(network, "num_classes", None) == 0:
-        return Found(network, carried, None, "logits", origin=origin, task=EMBEDDING, task_source="its lack of a head")
-    return Found(network, carried, _classes(config), "logits", origin=origin)
+        return Classifier(
+            network, carried, None, "logits", origin=origin, task=EMBEDDING, task_source="its lack of a head"
+        )
+    return Classifier(network, carried, _classes(config), "logits", origin=origin)
 
 
 def without_head(network: Any) -> nn.Module:
@@ -52,7 +52,7 @@ def without_head(network: Any) -> nn.Module:
     return cast(nn.Module, network)
 
 
-def download_timm(name: str) -> Found:
+def download_timm(name: str) -> Classifier:
     architecture = name.partition(".")[0]
     tagged = timm.list_pretrained(f"{architecture}.*")
     if not tagged:
@@ -63,23 +63,27 @@ def download_timm(name: str) -> Found:
         return describe_timm(timm.create_model(name, pretrained=True))
 
 
-def timm_with_weights(name: str, checkpoint: Checkpoint, size: object) -> Found:
+def timm_with_weights(name: str, checkpoint: Checkpoint, size: object) -> Classifier:
     network = build_for_weights(name, checkpoint.weights, read_size(size) if size else None)
     load_weights(network, checkpoint.weights, checkpoint.path)
-    found = replace(describe_timm(network), classes=None)
+    model = describe_timm(network)
+    model.classes = None
     if name in CIFAR_ARCHITECTURES:
-        classes = CIFAR10 if network.num_classes == len(CIFAR10) else None
-        return replace(found, classes=classes, origin="the published CIFAR-10 checkpoints")
-    # A tag, as in resnet18.a1_in1k, names a preprocessing. A bare architecture could have had any.
-    return found if "." in name else replace(found, preprocessing={})
+        model.classes = CIFAR10 if network.num_classes == len(CIFAR10) else None
+        model.origin = "the published CIFAR-10 checkpoints"
+    elif "." not in name:  # A tag, as in resnet18.a1_in1k, names a preprocessing. A bare architecture could have any.
+        model.known_preprocessing = {}
+    return model
 
 
-def read_timm(config_path: Path, weights_path: Path) -> Found:
+def read_timm(config_path: Path, weights_path: Path) -> Classifier:
     stored, checkpoint = read_json(config_path), read_checkpoint(weights_path)
     network = build_timm(stored)
     load_weights(network, checkpoint.weights, weights_path)
-    shield = build_front_end(checkpoint.shield, weights_path) if checkpoint.shield else None
-    return replace(describe_timm(network, {**stored.get("pretrained_cfg", {}), **stored}), shield=shield)
+    model = describe_timm(network, {**stored.get("pretrained_cfg", {}), **stored})
+    if checkpoint.shield:
+        model.front_end, model.is_hardened = build_front_end(checkpoint.shield, weights_path), True
+    return model
 
 
 def write_timm_config(model: Classifier, path: Path) -> None:

@@ -15,7 +15,6 @@ from tintproof.errors import InputError, reason, some
 from tintproof.models.checkpoints import Checkpoint, load_weights
 from tintproof.models.classes import imagenet_classes
 from tintproof.models.classifier import Classifier
-from tintproof.models.found import Found
 from tintproof.models.preprocessing import MAX_SIDE
 from tintproof.tasks import DETECTION, SEGMENTATION
 
@@ -28,7 +27,7 @@ _INCEPTIONS = ("googlenet", "inception_v3")
 _AUXILIARY_HEADS = {"aux1", "aux2", "AuxLogits"}  # They help in training, and play no part in an answer.
 
 
-def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
+def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Classifier:
     name, _, tag = spec.removeprefix(PREFIX).partition(".")
     detectors, segmenters = models.list_models(models.detection), models.list_models(models.segmentation)
     if name not in (names := [*models.list_models(models), *detectors, *segmenters]):
@@ -48,7 +47,7 @@ def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
         if name in _INCEPTIONS:
             network.transform_input = True if tag else None  # None is unknown, until `settle_input_transform`.
         # A tag names a preprocessing. A bare architecture could have had any.
-        return Found(network, _preprocessing(published) if tag else {}, None, "logits", origin=origin)
+        return Classifier(network, _preprocessing(published) if tag else {}, None, "logits", origin=origin)
     try:
         network = models.get_model(name, weights=published)
     except (OSError, RuntimeError) as error:
@@ -60,25 +59,25 @@ def read_torchvision(spec: str, checkpoint: Checkpoint | None) -> Found:
     if name in segmenters:
         return _describe_segmenter(network, published, published.meta["categories"])
     network.torchvision_name = name
-    return Found(network, _preprocessing(published), imagenet_classes(), "logits", origin=origin)
+    return Classifier(network, _preprocessing(published), imagenet_classes(), "logits", origin=origin)
 
 
 def is_detector(network: nn.Module) -> bool:
     return isinstance(getattr(network, "transform", None), GeneralizedRCNNTransform)
 
 
-def describe_detector(network: Any, classes: Sequence[str] | None = None) -> Found:
+def describe_detector(network: Any, classes: Sequence[str] | None = None) -> Classifier:
     """It normalizes for itself, and its own resize finds nothing left to do."""
     transform = network.transform
     geometry = {"size": (transform.min_size[-1], transform.max_size), "crop_mode": "fit"}
     if transform.fixed_size:
         geometry = {"size": transform.fixed_size[::-1], "crop_mode": "squash"}
-    return Found(
+    return Classifier(
         network, geometry | {"mean": 0, "std": 1}, classes, "logits", task=DETECTION, task_source="its architecture"
     )
 
 
-def _detector_with_weights(name: str, checkpoint: Checkpoint, published: Sequence[str]) -> Found:
+def _detector_with_weights(name: str, checkpoint: Checkpoint, published: Sequence[str]) -> Classifier:
     """Its heads grow in proportion to the number of classes."""
 
     def built(count: int) -> nn.Module:
@@ -95,15 +94,17 @@ def _detector_with_weights(name: str, checkpoint: Checkpoint, published: Sequenc
     return describe_detector(network, published if count == len(published) else None)
 
 
-def _describe_segmenter(network: nn.Module, published: Any, classes: Sequence[str] | None) -> Found:
+def _describe_segmenter(network: nn.Module, published: Any, classes: Sequence[str] | None) -> Classifier:
     """Its preset scales the short side, and crops nothing."""
     preset = published.transforms()
     side = preset.resize_size[0]
     preprocessing = {"size": (side, MAX_SIDE), "crop_mode": "fit", "mean": preset.mean, "std": preset.std}
-    return Found(network, preprocessing, classes, "logits", origin=f"torchvision's {published.name}", task=SEGMENTATION)
+    return Classifier(
+        network, preprocessing, classes, "logits", origin=f"torchvision's {published.name}", task=SEGMENTATION
+    )
 
 
-def _segmenter_with_weights(name: str, checkpoint: Checkpoint, published: Any, is_tagged: bool) -> Found:
+def _segmenter_with_weights(name: str, checkpoint: Checkpoint, published: Any, is_tagged: bool) -> Classifier:
     weights = {key: value for key, value in checkpoint.weights.items() if "aux_classifier" not in key.split(".")}
     blank = models.get_model(name, weights=None, weights_backbone=None)
     head = [key for key, value in blank.state_dict().items() if value.ndim > 1][-1]
@@ -113,7 +114,7 @@ def _segmenter_with_weights(name: str, checkpoint: Checkpoint, published: Any, i
     return (
         _describe_segmenter(network, published, None)
         if is_tagged
-        else Found(network, outputs="logits", task=SEGMENTATION)
+        else Classifier(network, outputs="logits", task=SEGMENTATION)
     )
 
 

@@ -1,6 +1,5 @@
 """Hugging Face transformers models, with their own processors and label names. CLIP and its like are classifiers."""
 
-import copy
 import json
 import re
 import sys
@@ -17,8 +16,7 @@ from torch.nn import functional as F
 from tintproof.errors import InputError, reason, require_extra, some
 from tintproof.models.checkpoints import CONFIG, PROCESSOR_CONFIG, SHIELD_PREFIX
 from tintproof.models.classes import spellings
-from tintproof.models.classifier import copied
-from tintproof.models.found import Found
+from tintproof.models.classifier import Classifier, copied, shallow_copy
 from tintproof.models.preprocessing import build_processor, carried_by_processor
 from tintproof.models.task_choice import not_yet
 from tintproof.runtime.files import read_json
@@ -32,7 +30,7 @@ _STATED_TASKS: dict[str | None, Task] = {
     "single_label_classification": CLASSIFICATION,
 }
 
-DEFAULT_PROMPT = "a photo of a {}"
+_DEFAULT_PROMPT = "a photo of a {}"
 
 _TEXTS_AT_ONCE = 64
 
@@ -41,7 +39,7 @@ def is_transformers_model(network: nn.Module) -> bool:
     return "transformers" in sys.modules and isinstance(network, sys.modules["transformers"].PreTrainedModel)
 
 
-def read_transformers(source: str | Path) -> Found:
+def read_transformers(source: str | Path) -> Classifier:
     """From a hub id or a folder."""
     with _library(source) as transformers:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -68,7 +66,7 @@ def read_transformers(source: str | Path) -> Found:
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         if type(network).__name__ in _ZERO_SHOT:
             asked = ZeroShot(network, transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
-            return Found(asked, carried_by_processor(processor), None, "logits", origin="its image processor")
+            return Classifier(asked, carried_by_processor(processor), None, "logits", origin="its image processor")
     return describe_transformers(network, carried_by_processor(processor))
 
 
@@ -84,7 +82,7 @@ def build_transformers(config: dict[str, Any]) -> nn.Module:
     return cast(nn.Module, network)
 
 
-def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = None) -> Found:
+def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = None) -> Classifier:
     if (architecture := type(network).__name__) in _ZERO_SHOT:
         raise InputError(
             f"{architecture} needs its tokenizer and image processor. Give a hub id, or a folder with all three."
@@ -95,7 +93,7 @@ def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = N
         network.config.mask_ratio = 0.0
     preprocessing = _keeping_shape(preprocessing or {}) if task is DETECTION else preprocessing or {}
     classes = None if task is EMBEDDING else _classes(network.config.id2label, task)
-    return Found(network, preprocessing, classes, "logits", origin="its image processor", task=task)
+    return Classifier(network, preprocessing, classes, "logits", origin="its image processor", task=task)
 
 
 def _keeping_shape(preprocessing: dict[str, Any]) -> dict[str, Any]:
@@ -132,9 +130,7 @@ def _task_of(architecture: str, config: Any, source: object) -> Task | None:
         raise not_yet(source, re.sub(r"(?<!^)(?=[A-Z])", " ", head[1]).lower() if head else "regression")
     if "ImageClassification" not in architecture and not _classes(config.id2label):
         return EMBEDDING
-    if architecture.endswith("Model") and architecture.removesuffix("Model").lower() == config.model_type.replace(
-        "_", ""
-    ):
+    if architecture.lower() == f"{config.model_type}model".replace("_", ""):
         return EMBEDDING
     return _STATED_TASKS.get(config.problem_type)
 
@@ -153,7 +149,7 @@ def _auto_class(transformers: Any, config: Any, source: object) -> Any:
     return transformers.AutoModel if task is EMBEDDING else transformers.AutoModelForImageClassification
 
 
-def describe_export(network: nn.Module, folder: Path) -> Found:
+def describe_export(network: nn.Module, folder: Path) -> Classifier:
     """optimum writes the model's config and its processor's beside the ONNX file."""
     with _library(folder) as transformers:
         processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -161,10 +157,12 @@ def describe_export(network: nn.Module, folder: Path) -> Found:
     labels, preprocessing = config.get("id2label", {}), carried_by_processor(processor)
     if any("ObjectDetection" in name for name in config.get("architectures") or ()):
         classes = _classes(labels, DETECTION)
-        return Found(network, _keeping_shape(preprocessing), classes, "logits", origin=PROCESSOR_CONFIG, task=DETECTION)
+        return Classifier(
+            network, _keeping_shape(preprocessing), classes, "logits", origin=PROCESSOR_CONFIG, task=DETECTION
+        )
     is_a_segmenter = any("SemanticSegmentation" in name for name in config.get("architectures") or ())
     task = SEGMENTATION if is_a_segmenter else _STATED_TASKS.get(config.get("problem_type"))
-    return Found(network, preprocessing, _classes(labels), origin=PROCESSOR_CONFIG, task=task)
+    return Classifier(network, preprocessing, _classes(labels), origin=PROCESSOR_CONFIG, task=task)
 
 
 def _classes(labels: Mapping[Any, str], task: Task | None = None) -> list[str] | None:
@@ -222,22 +220,22 @@ class ZeroShot(nn.Module):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
-        self.encoder = copy.copy(model)
-        self.encoder._modules = {name: part for name, part in model._modules.items() if name != "text_model"}
-        self.prompt = DEFAULT_PROMPT
+        self.encoder = shallow_copy(model)
+        del self.encoder.text_model
+        self.prompt = _DEFAULT_PROMPT
         self._encode = _text_encoder(model, tokenizer)
         self.register_buffer("texts", self._encode([self.prompt] * 2))  # Until there are classes.
 
     def forward(self, images: Tensor) -> Tensor:
         features = F.normalize(self.encoder.get_image_features(pixel_values=images).pooler_output)
         logits: Tensor = features @ self.texts.T * self.encoder.logit_scale.exp()
-        return logits + getattr(self.encoder, "logit_bias", 0)
+        return logits + self.encoder.logit_bias if hasattr(self.encoder, "logit_bias") else logits
 
     def asked_about(self, classes: Sequence[str] | None, prompt: str | None) -> "ZeroShot":
-        asked = copy.copy(self)
-        asked._buffers, asked.prompt = dict(self._buffers), prompt or self.prompt
+        asked = shallow_copy(self)
+        asked.prompt = prompt or self.prompt
         if "{}" not in asked.prompt:
-            raise InputError(f"--prompt needs {{}} where the class's name goes, as in '{DEFAULT_PROMPT}'.")
+            raise InputError(f"--prompt needs {{}} where the class's name goes, as in '{_DEFAULT_PROMPT}'.")
         if classes is not None:
             asked.texts = self._encode([asked.prompt.replace("{}", spellings(name)[0]) for name in classes])
         return asked

@@ -12,7 +12,7 @@ from tintproof.report.html import render
 from tintproof.report.schema import Summary
 from tintproof.runtime.files import atomic_file
 
-PAGE, MARKDOWN = "study.html", "study.md"
+PAGE, _MARKDOWN = "study.html", "study.md"
 
 _LATEX = str.maketrans({char: f"\\{char}" for char in "%&#_$"})
 
@@ -24,7 +24,7 @@ def publish(out: Path, about: Summary, tables: Sequence[Table], pictures: Sequen
     texts |= {f"tables/table-{table.number}.tex": _latex(table) for table in tables}
     sections = [f"# {about.headline}", "\n".join(f"- {detail}" for detail in about.details), about.advice]
     sections += [f"## {picture.title}\n\n{picture.caption}.\n\n![]({picture.file})" for picture in pictures]
-    texts[MARKDOWN] = "\n\n".join([*sections, *map(_markdown, tables)]) + "\n"
+    texts[_MARKDOWN] = "\n\n".join([*sections, *map(_markdown, tables)]) + "\n"
     encoded = {file: base64.b64encode(content).decode() for file, content in images.items()}
     texts[PAGE] = render("study.html", verdict=about, tables=tables, pictures=pictures, images=encoded, text=_text)
     for name, content in (images | {name: text.encode() for name, text in texts.items()}).items():

@@ -123,7 +123,7 @@ def _splits(dataset: str, data: Data, progress: Progress) -> tuple[ImageSet, Ima
 
 def _announce(job: Job, folder: StudyFolder, counts: tuple[int, int], device: str, progress: Progress) -> float:
     done, to_train = folder.has_run(job), 0 if folder.has_model(job) else counts[0]
-    seconds = 0 if done else estimate_seconds(job, to_train, counts[1], pick_device(device))
+    seconds = 0 if done else _estimate_seconds(job, to_train, counts[1], pick_device(device))
     start = "ImageNet weights" if job.recipe.pretrained else "random weights"
     work = f"{job.architecture} from {start}, {count(job.recipe.epochs, 'epoch')}, {job.budget.trials} trials"
     progress.note(f"  {job.name}: {work}: {'done' if done else duration(seconds)}")
@@ -166,7 +166,7 @@ def _publish(folder: StudyFolder, dataset: str, budget: str, training: ImageSet,
     return publish(folder.path, preface(dataset, budget, pairs, training), results, drawn)
 
 
-def estimate_seconds(job: Job, training_images: int, test_images: int, device: torch.device) -> float:
+def _estimate_seconds(job: Job, training_images: int, test_images: int, device: torch.device) -> float:
     """Searches are counted at their full budget, and the optimizer's own time is left out."""
     size = job.recipe.preprocessing.get("size")
     stepping, answering = _seconds_per_image(job.architecture, size, job.recipe.batch_size, device)
@@ -178,7 +178,7 @@ def estimate_seconds(job: Job, training_images: int, test_images: int, device: t
             attack, full_sample(attack, min(test_images, job.budget.limit or test_images)), job.budget.trials
         )
         passes = plan.passes * max(1, attack.budget(model))
-        seconds += plan.looks[-1] * passes * (stepping if attack.uses_gradients(model) else answering)
+        seconds += plan.sample_sizes[-1] * passes * (stepping if attack.uses_gradients(model) else answering)
     return seconds
 
 
@@ -188,7 +188,7 @@ def _seconds_per_image(architecture: str, size: int | None, batch: int, device: 
     with seeded_torch(0, "estimate"):
         network = build_network(architecture)
         preprocessing = Preprocessing.resolve(
-            architecture, describe_timm(network).preprocessing, {"size": size} if size else {}
+            architecture, describe_timm(network).known_preprocessing, {"size": size} if size else {}
         )
         model, bfloat16 = Classifier(network, preprocessing).working_copy(device), has_native_bfloat16(device)
         most = _MOST_PIXELS_TIMED["cpu" if device.type == "cpu" else "other"] // math.prod(preprocessing.size)

@@ -27,13 +27,13 @@ from tintproof.stats.figures import Accuracy
 from tintproof.stats.scores import Change
 from tintproof.training.train import Defense
 
-FROM_SCRATCH = "(from scratch)"
+_FROM_SCRATCH = "(from scratch)"
 TRAINED = {"none": "without a defense", "ccp": "with CCP copies", "adversarial": "with noisy copies"}
 
 _ATTACK = "ccp-variable"
 _NEARLY_ALL = 0.98  # A few unreadable or stray files do not make a subset.
 
-NOT_RUN = "not run"
+_NOT_RUN = "not run"
 
 Cell = str | int | float | None
 Row = dict[str, Cell]
@@ -62,7 +62,7 @@ def read_pairs(folder: StudyFolder, dataset: str, budget: str) -> Pairs:
     from_scratch = folder.started_from_scratch(jobs)
     pairs: Pairs = {defense: [] for defense in DEFENSES}
     for name, model in study().datasets[dataset].models.items():
-        title = f"{model.title} {FROM_SCRATCH}" if name in from_scratch else model.title
+        title = f"{model.title} {_FROM_SCRATCH}" if name in from_scratch else model.title
         for defense in DEFENSES:
             run, control = runs.get((name, defense)), runs.get((name, "none"))
             paper = published()[dataset][model.published_as or name][defense]
@@ -108,8 +108,8 @@ def subset_warning(dataset: str, training: ImageSet) -> str | None:
 
 
 def _about_missing_weights(pairs: Pairs) -> Iterator[str]:
-    if any(pair.title.endswith(FROM_SCRATCH) for pair in pairs["none"]):
-        yield f"The models marked {FROM_SCRATCH} should start from ImageNet weights, which could not be fetched."
+    if any(pair.title.endswith(_FROM_SCRATCH) for pair in pairs["none"]):
+        yield f"The models marked {_FROM_SCRATCH} should start from ImageNet weights, which could not be fetched."
 
 
 def _outcome(pair: Pair, trained: str) -> Iterator[str]:
@@ -130,7 +130,7 @@ class Table:
     rows: list[list[Cell]]
 
     def holds_words(self, column: int) -> bool:
-        return any(isinstance(row[column], str) and row[column] != NOT_RUN for row in self.rows)
+        return any(isinstance(row[column], str) and row[column] != _NOT_RUN for row in self.rows)
 
 
 def tables(dataset: str, pairs: Pairs) -> list[Table]:
@@ -156,7 +156,7 @@ def _summary(number: int, defense: str, pairs: list[Pair]) -> Table:
                 counts = len(result.trial_flip_rates), result.images
                 rows.append([title, scheme, "measured", *_percent(*figures, *result.ci95 or ()), *counts])
             else:
-                rows.append([title, scheme, NOT_RUN])
+                rows.append([title, scheme, _NOT_RUN])
             theirs = paper.attacks[scheme]
             figures = paper.clean, theirs.mean, theirs.deviation, min(theirs.trials), max(theirs.trials)
             rows.append([title, scheme, "published", *figures, None, None, len(theirs.trials)])
@@ -179,14 +179,14 @@ def _comparison(number: int, defense: str, pairs: list[Pair], undefended: list[P
 
 def _compared(pair: Pair, control: Pair | None) -> Iterator[Row]:
     title, paper, measured, gains = pair
-    row: Row = {"Model": title, "Attack": "clean", "Accuracy": NOT_RUN}
+    row: Row = {"Model": title, "Attack": "clean", "Accuracy": _NOT_RUN}
     if measured:
         row |= _level(measured.clean) | _gain(gains.clean if gains else None)
     change = relative_change(control.paper.clean, paper.clean) if control else None
     yield row | dict(zip(_THEIRS, ["none", paper.clean, None, change], strict=True))
 
     for key in measured.attacks if measured else _COUNTERPARTS:
-        row = {"Model": title, "Attack": key, "Accuracy": NOT_RUN}
+        row = {"Model": title, "Attack": key, "Accuracy": _NOT_RUN}
         if measured:
             result = measured.attacks[key]
             row |= {"Attack": result.name, "Strength": strength(result), **_level(result)}
@@ -226,7 +226,7 @@ def _trials(number: int, defense: str, pairs: list[Pair], attacks: tuple[str, ..
                 columns[f"{title}, {_COUNTERPARTS[key]}, published"] = list(trials)
     rows: list[list[Cell]] = [[trial, *cells] for trial, cells in enumerate(zip_longest(*columns.values()), 1)]
     title = f"Each trial, trained {TRAINED[defense]}. Our trials and the paper's share no draws"
-    return _table(number, title, ["Trial", *columns], rows)
+    return _table(number, title, ["CandidateScore", *columns], rows)
 
 
 def _table(number: int, title: str, headers: list[str], rows: list[list[Cell]]) -> Table:

@@ -8,27 +8,17 @@ from dataclasses import dataclass
 
 from tintproof.conditions import Conditions
 from tintproof.errors import typed
+from tintproof.options import as_arguments
 from tintproof.report.schema import AttackResult, Figures
 from tintproof.stats.figures import DECISIVE
 from tintproof.stats.limits import UNSCOPED
 
 Keywords = Mapping[str, str | list[str]]
 
-_OPTIONS = {"attacks": "--attack", "from_run": "--from"}
-
 
 def shell_line(*arguments: object) -> str:
     words = ["tintproof", *map(str, arguments)]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
-
-
-def as_options(keywords: Keywords) -> list[str]:
-    """Keywords of the Python API, as they are typed on the command line."""
-    words = []
-    for name, values in keywords.items():
-        for value in [values] if isinstance(values, str) else values:
-            words += [_OPTIONS.get(name, f"--{name.replace('_', '-')}"), value]
-    return words
 
 
 def limit_keywords(line: Mapping[str, float], labeled: bool) -> Keywords:
@@ -61,7 +51,7 @@ class NextCommands:
     def gate(self) -> str:
         keywords = {**self._conditions, **self._limits}
         if run := self.report.provenance.invocation.run:
-            return shell_line("gate", run, *as_options(keywords))
+            return shell_line("gate", run, *as_arguments(keywords))
         return _call("gate", "report", keywords)
 
     def audit_the_camera(self) -> str:
@@ -97,7 +87,7 @@ class NextCommands:
 
     def _on_the_inputs(self, command: str, selection: list[str], keywords: Keywords) -> str:
         if inputs := self.report.provenance.invocation.inputs:
-            return shell_line(command, *inputs, *selection, *as_options(keywords))
+            return shell_line(command, *inputs, *selection, *as_arguments(keywords))
         return _call(command, "model, data", keywords)
 
 

@@ -54,7 +54,7 @@ def headline(report: Figures) -> str:
     if info.is_unknown:
         return f"These {photos} differ in more than color, so what they cost is unknown."
     if info.measured:
-        lead = "" if info.other_differences else f"{field_lights(info.each_light)} "
+        lead = "" if info.other_differences else f"{field_lights(info.lights)} "
         measured = f"{percent(info.measured.value)} ({span(info.measured.ci95)})"
         there = f"On {count(info.undone_photos, 'labeled field photo')}, {report.score_name} is {measured}"
         return f"{lead}{there}, against {percent(report.clean.score or 0)} here."
@@ -62,7 +62,7 @@ def headline(report: Figures) -> str:
         most = points(result.harm[1][1])
         cost = f"change {most}% of the answers" if result.drop is None else f"cost {most} points"
         return f"No shift found in the {photos}. One that cannot be seen in them could {cost} at most."
-    return f"{field_lights(info.each_light)} There, {_prediction(report, result)}."
+    return f"{field_lights(info.lights)} There, {_prediction(report, result)}."
 
 
 def details(report: Figures) -> Iterator[str]:
@@ -75,13 +75,13 @@ def details(report: Figures) -> Iterator[str]:
         yield f"Calibrated, their {report.score_name} is {percent(score.value)} ({span(score.ci95)})."
     elif info.is_framed_otherwise:
         yield "They also differ in sharpness or framing, so calibrating would win back only a part."
-    elif (drop := report.attacks["field"].drop) and info.lights:
+    elif drop := report.attacks["field"].drop:
         yield f"Calibrating would win back up to {points(drop)} points."
 
 
 def calibrating_is_enough(report: Figures, limit: float) -> bool:
     info = report.field
-    if info is None or info.shift is None or info.other_differences or not info.lights:
+    if info is None or info.shift is None or info.other_differences:
         return False
     if info.calibrated:
         return (report.clean.score or 0) - info.calibrated.value <= limit

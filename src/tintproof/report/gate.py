@@ -10,6 +10,7 @@ from rich.table import Table
 
 from tintproof.conditions import ConditionsChoice, read_conditions
 from tintproof.errors import InputError
+from tintproof.options import LimitChoice, Percentage, read_percentage
 from tintproof.report.comparison import compare
 from tintproof.report.store import Report, load_report, require_own_rows
 from tintproof.report.terminal import finding_lines
@@ -17,10 +18,10 @@ from tintproof.report.verdict import judged, uncleared_in_words
 from tintproof.report.wording import count, points, span
 from tintproof.runtime.files import PathLike, public_name
 from tintproof.runtime.text import plain
-from tintproof.stats.limits import Check, Decision, LimitChoice, Limits, Share, read_share
+from tintproof.stats.limits import Check, Decision, Limits
 from tintproof.stats.scores import Change
 
-DEFAULT_REGRESSION = 0.02
+_DEFAULT_REGRESSION = 0.02
 
 _HEADERS = ("Attack", "Measure", "Value", "95% interval", "Limit", "Images", "Result")
 
@@ -32,7 +33,7 @@ def gate(
     min_accuracy: LimitChoice = None,
     max_flip_rate: LimitChoice = None,
     baseline: PathLike | None = None,
-    max_regression: Share | None = None,
+    max_regression: Percentage | None = None,
     conditions: ConditionsChoice | None = None,
 ) -> Decision:
     """Hold a finished run to `Limits`. The result is true only if every interval is wholly within its limit.
@@ -54,12 +55,12 @@ def gate(
     return replace(decision, checks=[*decision.checks, *against_baseline])
 
 
-def allowed_regression(baseline: PathLike | None, given: Share | None) -> float:
+def allowed_regression(baseline: PathLike | None, given: Percentage | None) -> float:
     if baseline is not None:
         load_report(baseline)
     elif given is not None:
         raise InputError("--max-regression needs a run to regress from. Pass --baseline RUN.")
-    return DEFAULT_REGRESSION if given is None else read_share("--max-regression", given, ceiling=True)
+    return _DEFAULT_REGRESSION if given is None else read_percentage("--max-regression", given, ceiling=True)
 
 
 def _require_covered(report: Report, given: ConditionsChoice) -> None:

@@ -12,7 +12,7 @@ from tintproof.errors import typed
 from tintproof.report import wording
 from tintproof.report.schema import AttackResult, Changes, Figures, Histogram, PhysicalShift, Verdict
 from tintproof.report.summary import summary_of_change
-from tintproof.report.verdict import along_sweeps, mildest_flip, tone_of, under_step
+from tintproof.report.verdict import along_sweeps, mildest_flip, rating_of, under_step
 from tintproof.stats.figures import (
     DECISIVE,
     ClassScores,
@@ -94,7 +94,7 @@ def _level_of(scores: Scores) -> tuple[float, Interval]:
     return scores.score, scores.ci95
 
 
-def sweep_curve(key: str, sweep: SweepResult, clean_score: float | None, field: PhysicalShift | None) -> Curve:
+def _sweep_curve(key: str, sweep: SweepResult, clean_score: float | None, field: PhysicalShift | None) -> Curve:
     """Against the sweep's first setting, where any others are nearest to neutral."""
     clean = clean_score or 0.0
     if not sweep.neutral:
@@ -118,7 +118,7 @@ def sweep_curve(key: str, sweep: SweepResult, clean_score: float | None, field: 
     return Curve(key, setting, _points(values, lambda strength: strength), True, clean, across)
 
 
-def search_curve(key: str, result: AttackResult) -> Curve:
+def _search_curve(key: str, result: AttackResult) -> Curve:
     values: dict[float, tuple[float, Interval | None]] = {
         scores.queries: _level_of(scores) for scores in (result.search.curve if result.search else ())
     }
@@ -183,7 +183,7 @@ _templates.filters.update(
 )
 
 _templates.globals.update(
-    tone_of=tone_of,
+    rating_of=rating_of,
     histogram_lines=histogram_lines,
     caption=wording.caption,
     under=wording.under,
@@ -205,7 +205,7 @@ def in_a_frame(page: str) -> str:
 
 def report_page(report: Figures, verdict: Verdict) -> str:
     if report.portraits:
-        return render("portraits.html", report=report, verdict=verdict)
+        return render("single_images.html", report=report, verdict=verdict)
     results = report.within(*get_args(Scope))
     decisive = _worst_first(report, *DECISIVE)
     telling = _telling(report, *DECISIVE)
@@ -214,12 +214,12 @@ def report_page(report: Figures, verdict: Verdict) -> str:
     closeups = {each.key: _hardest_hit(results[each.key]) for each in (*telling, *beside)}
     shift = report.field.shift if report.field and not report.field.other_differences else None
     sweeps = [
-        sweep_curve(key, result.sweep, report.clean.score, shift)
+        _sweep_curve(key, result.sweep, report.clean.score, shift)
         for key, result in results.items()
         if result.sweep and len(result.sweep.neutral) <= 2 and _has_a_curve(key, result)
     ]
     searches = [
-        search_curve(key, result)
+        _search_curve(key, result)
         for key, result in results.items()
         if result.named and result.search and result.search.budget > 2
     ]

@@ -27,9 +27,9 @@ from tintproof.stats.scores import Change
 from tintproof.tasks import TASKS
 
 Jpeg = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")]  # In base64.
-Tone = Literal["good", "unclear", "bad"]
+Rating = Literal["good", "unclear", "bad"]
 
-MOST_PORTRAITS = 9  # Up to so many images are shown one by one, without statistics.
+MOST_SINGLE_IMAGES = 9  # Up to so many images are shown one by one, without statistics.
 
 # The first reports have only an attack's name and kind.
 _SCOPES: dict[str, Scope] = {
@@ -90,7 +90,7 @@ class Example(Record):
     attacked: View
 
 
-class Step(View):
+class ShiftedView(View):
     """One image under one strength of a shift."""
 
     attack: str
@@ -99,13 +99,13 @@ class Step(View):
     changed: bool
 
 
-class Portrait(Record):
+class SingleImage(Record):
     """One image, with its answer under each of several shifts."""
 
     image_id: str
     label: str | None
     clean: View
-    steps: list[Step]
+    steps: list[ShiftedView]
 
 
 class Destination(Record):
@@ -189,7 +189,7 @@ class FieldInfo(Record):
     photos: int
     p_value: float
     shift: PhysicalShift | None  # That of the first of the lights. None if no shift was found.
-    lights: list[FieldLight] = []
+    lights: list[FieldLight]
     other_differences: list[str]  # With any, the shift may be one of content, and only labels can tell its cost.
     is_framed_otherwise: bool = False
     undone_photos: int
@@ -203,11 +203,6 @@ class FieldInfo(Record):
     @property
     def is_unknown(self) -> bool:
         return bool(self.other_differences) and self.measured is None
-
-    @property
-    def each_light(self) -> list[FieldLight]:
-        """Earlier releases found only one."""
-        return self.lights or [FieldLight(photos=self.photos, shift=self.shift)]
 
 
 class ModelInfo(Record):
@@ -300,7 +295,7 @@ class Verdict(Record):
         return f"{self.advice} {self.command}" if self.command else self.advice
 
     @property
-    def tone(self) -> Tone:
+    def rating(self) -> Rating:
         return "good" if self.outcome == "holds" else "bad" if self.outcome == "breaks" else "unclear"
 
 
@@ -314,8 +309,8 @@ class Figures(Record):
     clean: CleanResult
     attacks: dict[str, AttackResult]
     field: FieldInfo | None = None
-    portraits: list[Portrait] = []  # Only where there are too few images for statistics.
-    showcase: Portrait | None = Field(None, repr=False)  # Its first step is the worst condition.
+    portraits: list[SingleImage] = []  # Only where there are too few images for statistics.
+    showcase: SingleImage | None = Field(None, repr=False)  # Its first step is the worst condition.
     # For a hardened model that does not hold: narrower conditions, under which an audit of its own proved it to.
     holds_under: Conditions | None = None
     provenance: Provenance
@@ -369,13 +364,15 @@ def _with_todays_keys(stored: Any) -> Any:
         for part in (record.get("sweep") or {}).get("levels", [record]):
             if part.get("label") == weakest.get("strength"):
                 part["weak_classes"] = [weakest]
+    if "changed_when_undone" in record:
+        record.setdefault("lights", [{"photos": record.get("photos"), "shift": record.get("shift")}])
     return record
 
 
 class Summary(NamedTuple):
     """What leads a page that is not an audit's."""
 
-    tone: Tone
+    rating: Rating
     headline: str
     details: list[str]
     advice: str
@@ -417,7 +414,7 @@ class Changes(Record):
     verdicts: tuple[Verdict, Verdict] = Field(repr=False)
     retests: list[Retest] = Field(repr=False)
 
-    def tone_of(self, change: Change) -> Tone:
+    def rating_of(self, change: Change) -> Rating:
         """Good or bad only if the interval excludes zero."""
         low, high = change.joint_ci95
         harm = (low, high) if self.measure == "flip_rate" else (-high, -low)
@@ -427,10 +424,10 @@ class Changes(Record):
         levels = {name_of(key, label): change for label, change in self.levels.get(key, {}).items()}
         return levels or {key: self.attacks[key]}
 
-    def conditions_that(self, tone: Tone, keys: Iterable[str] = ()) -> dict[str, Change]:
-        """Every strength with this tone, of these attacks or else of all, from the largest change down."""
+    def conditions_that(self, rating: Rating, keys: Iterable[str] = ()) -> dict[str, Change]:
+        """Every strength with this rating, of these attacks or else of all, from the largest change down."""
         conditions = (each for key in keys or self.attacks for each in self.conditions_of(key).items())
-        found = [(name, change) for name, change in conditions if self.tone_of(change) == tone]
+        found = [(name, change) for name, change in conditions if self.rating_of(change) == rating]
         return dict(sorted(found, key=lambda item: -abs(item[1].change)))
 
     @property

@@ -20,10 +20,10 @@ from tintproof.report.schema import (
     FieldInfo,
     Figures,
     Histogram,
-    Portrait,
     Provenance,
     QueryScores,
     SearchResult,
+    SingleImage,
     Spread,
 )
 from tintproof.report.wording import count, percent, span
@@ -63,7 +63,7 @@ class Expectations(NamedTuple):
     without_a_match: int = 0  # Images that an embedding's score leaves out.
 
 
-def findings_in(
+def _findings_in(
     figures: Figures, rows: Rows, expected: Expectations, gray_images: int, unanswered: int
 ) -> Iterator[Finding]:
     clean, attacks, outcomes = figures.clean, figures.attacks, rows.outcomes()
@@ -190,44 +190,41 @@ class Observations:
     gray_images: int
     changing: Collection[str]  # The attacks that changed some pixel.
     examples: Mapping[str, list[Example]]
-    portraits: list[Portrait]
+    single_images: list[SingleImage]
     histograms_before: Mapping[str, Histogram]
     histograms_after: Mapping[str, Mapping[int, Histogram]]  # For each strength.
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """What an audit set out to measure. With its rows, that is all that its figures need."""
-
-    attacks: Mapping[str, AttackSpec]
-    expectations: Expectations
-    field: FieldInfo | None = None
-
-
 def score(
-    scoring: Scoring, rows: Rows, observed: Observations, provenance: Provenance, scorer: Scorer | None = None
+    specs: Mapping[str, AttackSpec],
+    rows: Rows,
+    observed: Observations,
+    expected: Expectations,
+    field: FieldInfo | None,
+    provenance: Provenance,
+    scorer: Scorer | None = None,
 ) -> Figures:
     """A `scorer` that has seen these rows already only saves time."""
     titles, outcomes = provenance.model.classes, rows.outcomes()
     scorer, clean = scorer or Scorer(outcomes, titles), _clean_result(outcomes, titles)
     attacks, unanswered = {}, int(rows.task.unanswered(outcomes.attacked).sum())
-    for key, spec in scoring.attacks.items():
+    for key, spec in specs.items():
         attacked = rows.outcomes(key, spec.randomness == "shared", with_extras=True)
         attacks[key] = _attack_result(key, spec, attacked, scorer, rows, observed, titles)
         unanswered += int(rows.task.unanswered(attacked.attacked).sum())
-    if scoring.field:
-        attacks["field"] = expected_in_the_field(attacks["field"], scoring.field, clean)
+    if field:
+        attacks["field"] = expected_in_the_field(attacks["field"], field, clean)
     figures = Figures(
         task=rows.task.name,
         images=clean.images,
         findings=[],
         clean=clean,
         attacks=attacks,
-        field=scoring.field,
-        portraits=observed.portraits if len(observed.portraits) == clean.images else [],
+        field=field,
+        portraits=observed.single_images if len(observed.single_images) == clean.images else [],
         provenance=provenance,
     )
-    findings = findings_in(figures, rows, scoring.expectations, observed.gray_images, unanswered)
+    findings = _findings_in(figures, rows, expected, observed.gray_images, unanswered)
     return figures.model_copy(update={"findings": [*observed.findings, *findings]})
 
 

@@ -1,6 +1,6 @@
 """What a comparison of two runs means, in plain words."""
 
-from tintproof.report.schema import Changes, Figures, Summary, Tone
+from tintproof.report.schema import Changes, Figures, Rating, Summary
 from tintproof.report.verdict import worst_condition
 from tintproof.report.wording import count, listed, percent, points, span, under
 from tintproof.stats.figures import MEAN
@@ -10,14 +10,14 @@ _MOST_NAMED = 3
 
 
 def summary_of_change(comparison: Changes) -> Summary:
-    clean = comparison.clean and comparison.tone_of(comparison.clean)
+    clean = comparison.clean and comparison.rating_of(comparison.clean)
 
-    def where(tone: Tone) -> list[str]:
-        names = [comparison.in_words[name] for name in comparison.conditions_that(tone, comparison.leading)]
-        named = _MOST_NAMED if tone == "bad" or len(names) <= _MOST_NAMED else 1
+    def where(rating: Rating) -> list[str]:
+        names = [comparison.in_words[name] for name in comparison.conditions_that(rating, comparison.leading)]
+        named = _MOST_NAMED if rating == "bad" or len(names) <= _MOST_NAMED else 1
         rest = f", and under {count(len(names) - named, 'more condition')}" if len(names) > named else ""
         shifted = [f"{'; '.join(names[:named])}{rest}"] if names else []
-        return ["on clean images", *shifted] if clean == tone else shifted
+        return ["on clean images", *shifted] if clean == rating else shifted
 
     harmed, helped = where("bad"), where("good")
     details = _details(comparison)
@@ -38,7 +38,7 @@ def improvement(before: Figures, comparison: Changes) -> str | None:
     if worst is None or worst.key not in comparison.attacks:
         return None
     change = comparison.levels[worst.key].get(worst.level.label) if worst.level else comparison.attacks[worst.key]
-    if change is None or comparison.tone_of(change) != "good":
+    if change is None or comparison.rating_of(change) != "good":
         return None
     verb = f"raised its {comparison.score_name}" if comparison.clean else "cut the answers that change"
     return f"Hardening {verb} {under(worst)}, from {change.before:.0%} to {change.after:.0%}."

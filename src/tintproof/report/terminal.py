@@ -9,9 +9,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tintproof.report.schema import Changes, Figures, Step, Verdict
+from tintproof.report.schema import Changes, Figures, ShiftedView, Verdict
 from tintproof.report.summary import summary_of_change
-from tintproof.report.verdict import along_sweeps, tone_of
+from tintproof.report.verdict import along_sweeps, rating_of
 from tintproof.report.wording import capitalized, percent, points, span
 from tintproof.runtime.text import Unwrapped, plain
 from tintproof.stats.figures import DECISIVE, Condition, Finding, Interval, Scope
@@ -29,10 +29,10 @@ def report_view(report: Figures, verdict: Verdict, everything: bool = False) -> 
         command.append(Unwrapped(f"Or, if you retrain, add {verdict.transform} to your transforms."))
     if verdict.alternative:
         command += [Unwrapped("Or fix the model, for other light too:"), Unwrapped(f"  {verdict.alternative}")]
-    headline = plain(verdict.headline, f"bold {_COLORS[verdict.tone]}")
+    headline = plain(verdict.headline, f"bold {_COLORS[verdict.rating]}")
     lead = Group(headline, _bullets(verdict.details), *doubts, plain(verdict.advice, "bold"), *command, "")
     if report.portraits:
-        return Group(lead, *_portraits(report))
+        return Group(lead, *_single_images(report))
     if keys := [key for key, result in report.within(*get_args(Scope)).items() if everything or result.named]:
         return Group(lead, _attacks(report, keys), "", *filter(None, (_spread(report, key) for key in keys)))
     return Group(lead, _bullets(verdict.asides, "dim")) if verdict.asides else lead
@@ -45,13 +45,13 @@ def _attacks(report: Figures, keys: list[str]) -> Table:
         table.add_row(f"clean {report.score_name}", points(report.clean.score), "", "", f"{report.images:,}")
     for key in keys:
         worst = Condition.worst_of(key, report.attacks[key])
-        scores, tone = worst.scores, tone_of(report, key)
+        scores, rating = worst.scores, rating_of(report, key)
         name = plain(key) + plain(f" {worst.level.label}" if worst.level else "", "dim")
         levels = [] if scores.score is None else [points(scores.score + (scores.drop or 0)), points(scores.score)]
         if scores.is_worse_in_f1:
             table.add_row(name, *levels, _cell(scores.drop, scores.drop_ci95), f"{scores.images:,}")
             name, levels = plain("  its F1, at the thresholds"), ["", ""]
-        table.add_row(name, *levels, _cell(*worst.harm, style=_COLORS[tone] if tone else ""), f"{scores.images:,}")
+        table.add_row(name, *levels, _cell(*worst.harm, style=_COLORS[rating] if rating else ""), f"{scores.images:,}")
     return table
 
 
@@ -71,16 +71,16 @@ def brief_text(report: Figures, verdict: Verdict) -> str:
     return "\n".join(plain(line).plain for line in lines)
 
 
-def _portraits(report: Figures) -> Iterator[RenderableType]:
-    for portrait in report.portraits:
+def _single_images(report: Figures) -> Iterator[RenderableType]:
+    for single in report.portraits:
         grid = Table.grid(padding=(0, 1))
-        for key, steps in along_sweeps(report, portrait).items():
+        for key, steps in along_sweeps(report, single).items():
             if report.attacks[key].scope in DECISIVE or len(report.attacks) <= _MOST_CLASSES:
                 grid.add_row(plain(f" {key}"), Text(", ").join(map(_step, steps)))
-        yield Group(plain(portrait.image_id, "bold"), grid, "")
+        yield Group(plain(single.image_id, "bold"), grid, "")
 
 
-def _step(step: Step) -> Text:
+def _step(step: ShiftedView) -> Text:
     answer = f"{step.prediction} " if step.changed else ""
     strength = plain(f"{step.strength}: " if step.strength else "", "dim")
     return strength + plain(f"{answer}{step.confidence:.0%}", "red" if step.changed else "")
@@ -106,7 +106,7 @@ def comparison_view(comparison: Changes) -> RenderableType:
     if classes:
         tables.append(_changes(f"Clean {comparison.score_name} % by class{cut}", classes))
     spaced = [part for table in tables for part in ("", table)]
-    return Group(plain(summary.headline, f"bold {_COLORS[summary.tone]}"), _bullets(summary.details), *spaced, "")
+    return Group(plain(summary.headline, f"bold {_COLORS[summary.rating]}"), _bullets(summary.details), *spaced, "")
 
 
 def _short(score_name: str) -> str:

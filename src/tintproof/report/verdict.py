@@ -6,7 +6,7 @@ from typing import get_args
 from tintproof.conditions import PRESETS, SETTING_OF, Conditions
 from tintproof.report import field, wording
 from tintproof.report.commands import NextCommands
-from tintproof.report.schema import AttackResult, Figures, Portrait, Step, Tone, Verdict
+from tintproof.report.schema import AttackResult, Figures, Rating, ShiftedView, SingleImage, Verdict
 from tintproof.report.wording import count, percent, points, span
 from tintproof.stats.figures import DECISIVE, MEAN, Condition, Finding, Interval, Measured, Scope, Scores, conditions_in
 from tintproof.stats.limits import (
@@ -67,7 +67,7 @@ def verdict_of(report: Figures) -> Verdict:
         asides=list(_asides(report)),
         working_range=_working_range(report).ranges,
     )
-    return about_a_handful(report, verdict) if report.portraits else verdict
+    return _about_a_handful(report, verdict) if report.portraits else verdict
 
 
 def worst_condition(results: Mapping[str, Measured]) -> Condition | None:
@@ -75,10 +75,10 @@ def worst_condition(results: Mapping[str, Measured]) -> Condition | None:
     return max(worst_of_each, key=lambda each: (each.harm[0], each.scores.images), default=None)
 
 
-def tone_of(report: Figures, key: str) -> Tone | None:
+def rating_of(report: Figures, key: str) -> Rating | None:
     """How one attack stands to the verdict's line. None if the verdict is not about it."""
-    tones: dict[str, Tone] = {"passed": "good", "undecided": "unclear", "failed": "bad"}
-    return tones[outcome_of(report.line.on_attack(key, report.attacks[key]))] if key in report.decisive else None
+    ratings: dict[str, Rating] = {"passed": "good", "undecided": "unclear", "failed": "bad"}
+    return ratings[outcome_of(report.line.on_attack(key, report.attacks[key]))] if key in report.decisive else None
 
 
 def narrower_conditions(report: Figures) -> Conditions | None:
@@ -89,7 +89,7 @@ def narrower_conditions(report: Figures) -> Conditions | None:
 
     def cannot_pass(check: Check) -> bool:
         lacks_images = not check.weak_class and (check.images_needed or report.images + 1) > report.images
-        return check.looks_beyond or (check.outcome != "passed" and lacks_images)
+        return check.seems_beyond or (check.outcome != "passed" and lacks_images)
 
     found = working_range(report.within("camera"), lambda each: any(map(cannot_pass, line.on_condition(each))))
     narrower = conditions.within(found.ranges) if found.beyond else conditions.halved()
@@ -144,7 +144,7 @@ def _holding(report: Figures) -> str:
 def _working_range(report: Figures) -> WorkingRange:
     line = report.line
     return working_range(
-        report.within("camera"), lambda each: any(check.looks_beyond for check in line.on_condition(each))
+        report.within("camera"), lambda each: any(check.seems_beyond for check in line.on_condition(each))
     )
 
 
@@ -207,12 +207,12 @@ def _doubt(report: Figures, decision: Decision, camera: Results) -> str:
         return gaps[0]
     still_open = [(key, check) for key in camera for check in report.line.on_attack(key, camera[key])]
     still_open = [(key, check) for key, check in still_open if check.outcome != "passed"]
-    if suspects := [(key, check) for key, check in still_open if check.weak_class and check.looks_beyond]:
+    if suspects := [(key, check) for key, check in still_open if check.weak_class and check.seems_beyond]:
         key, check = max(suspects, key=lambda item: item[1].value * item[1].images)
-        if not any(check.looks_beyond for _, check in still_open if not check.weak_class):
+        if not any(check.seems_beyond for _, check in still_open if not check.weak_class):
             return f"it may break {_collapse(key, camera[key], check)}."
     if worst := worst_condition({key: camera[key] for key, check in still_open if not check.weak_class}):
-        if any(check.looks_beyond for check in report.line.on_condition(worst) if not check.weak_class):
+        if any(check.seems_beyond for check in report.line.on_condition(worst) if not check.weak_class):
             return f"it seems to break {wording.under(worst)}, but these images are too few to prove it."
         return f"these images cannot tell whether it stays within the limit {wording.under(worst)}."
     return f"the class {next(check.weak_class.name for _, check in still_open if check.weak_class)} was hardly tried."
@@ -259,7 +259,7 @@ def _next_step(report: Figures, decision: Decision) -> tuple[str, str | None]:
     is_the_fields = any(check.subject.startswith("field") for check in still_open)
     if report.holds_under and not is_the_fields:
         return "If your cameras stay within that, gate it there:", commands.audit_under(report.holds_under)
-    lost_there = [check for check in still_open if check.subject.startswith("field") and check.looks_beyond]
+    lost_there = [check for check in still_open if check.subject.startswith("field") and check.seems_beyond]
     if lost_there and field.calibrating_is_enough(report, lost_there[0].limit):
         return "Calibrate that camera, which takes a second and needs no training:", commands.calibrate()
     if decision.outcome == "failed":
@@ -270,11 +270,10 @@ def _next_step(report: Figures, decision: Decision) -> tuple[str, str | None]:
         return "More field photos, or labels for them, could settle it.", None
     named = [each for each in report.within("camera").values() if each.named and each.images < decision.images]
     if named or report.images < decision.images:
-        return f"The data has {decision.images:,} images, and this used fewer. Use them all:", commands.audit_more(
-            decision.images
-        )
+        advice = f"The data has {decision.images:,} images, and this used fewer. Use them all:"
+        return advice, commands.audit_more(decision.images)
     # The audit left the other conditions once this one could no longer pass.
-    worst = max(still_open, key=lambda check: (check.looks_beyond, check.images, check.value))
+    worst = max(still_open, key=lambda check: (check.seems_beyond, check.images, check.value))
     if not is_hardened and worst.value > worst.limit / 2:
         return "It is too near the limit, or beyond it. Hardening keeps only a clear gain:", commands.harden()
     needed = None if worst.weak_class else worst.images_needed
@@ -323,11 +322,11 @@ def _surest(results: Results) -> Condition | None:
     return max((each for each in worst_of_each if each.is_telling), key=lambda each: each.harm[1][0], default=None)
 
 
-def about_a_handful(report: Figures, verdict: Verdict) -> Verdict:
+def _about_a_handful(report: Figures, verdict: Verdict) -> Verdict:
     details, flips = [], 0
-    for portrait in report.portraits:
-        before = f"{portrait.image_id}: {portrait.clean.prediction} ({portrait.clean.confidence:.0%})"
-        if step := mildest_flip(report, portrait):
+    for single in report.portraits:
+        before = f"{single.image_id}: {single.clean.prediction} ({single.clean.confidence:.0%})"
+        if step := mildest_flip(report, single):
             details.append(f"{before} becomes {step.prediction} ({step.confidence:.0%}) {under_step(report, step)}.")
             flips += 1
         else:
@@ -337,22 +336,22 @@ def about_a_handful(report: Figures, verdict: Verdict) -> Verdict:
     return Verdict(outcome=verdict.outcome, headline=headline, details=details, advice=advice)
 
 
-def mildest_flip(report: Figures, portrait: Portrait) -> Step | None:
+def mildest_flip(report: Figures, single: SingleImage) -> ShiftedView | None:
     """By the change in color, among what light and cameras do if any of that was tested."""
-    everyday = [step for step in portrait.steps if report.attacks[step.attack].scope in DECISIVE]
-    changed = (step for step in everyday or portrait.steps if step.changed)
+    everyday = [step for step in single.steps if report.attacks[step.attack].scope in DECISIVE]
+    changed = (step for step in everyday or single.steps if step.changed)
     return min(changed, key=lambda step: step.delta_e, default=None)
 
 
-def under_step(report: Figures, step: Step) -> str:
+def under_step(report: Figures, step: ShiftedView) -> str:
     result = report.attacks[step.attack]
     levels = [level for level in result.sweep.levels if level.label == step.strength] if result.sweep else []
     return wording.under_level(step.attack, result.name, levels[0] if levels else None)
 
 
-def along_sweeps(report: Figures, portrait: Portrait) -> dict[str, list[Step]]:
+def along_sweeps(report: Figures, single: SingleImage) -> dict[str, list[ShiftedView]]:
     """Each attack's steps. A map of two settings is cut down to its first, and to the mildest flip."""
-    rows, mildest = {}, mildest_flip(report, portrait)
+    rows, mildest = {}, mildest_flip(report, single)
     for key, result in report.within(*get_args(Scope)).items():
         off_the_line = set()
         if sweep := result.sweep:
@@ -360,7 +359,7 @@ def along_sweeps(report: Figures, portrait: Portrait) -> dict[str, list[Step]]:
             off_the_line = {
                 each.label for each in sweep.levels if any(each.position[name] != at for name, at in others)
             }
-        steps = [step for step in portrait.steps if step.attack == key]
+        steps = [step for step in single.steps if step.attack == key]
         on_the_line = [step for step in steps if step.strength not in off_the_line]
         rows[key] = [step for step in steps if step in on_the_line or step is mildest] if on_the_line else steps
     return rows

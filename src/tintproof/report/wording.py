@@ -122,10 +122,10 @@ def field_lights(lights: Sequence[FieldLight]) -> str:
     photos = count(sum(light.photos for light in lights), "field photo")
     if not any(light.shift for light in lights):
         return f"No shift found in the {photos}."
-    looks = [field_shift(light.shift) if light.shift else "like your own" for light in lights]
+    shifts = [field_shift(light.shift) if light.shift else "like your own" for light in lights]
     if len(lights) == 1:
-        return f"The {photos} are {looks[0]}."
-    parts = "; ".join(f"{light.photos} are {look}" for light, look in zip(lights, looks, strict=True))
+        return f"The {photos} are {shifts[0]}."
+    parts = "; ".join(f"{light.photos} are {shift}" for light, shift in zip(lights, shifts, strict=True))
     return f"The {photos} show {len(lights)} lights: {parts}."
 
 

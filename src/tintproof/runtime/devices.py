@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tintproof.errors import InputError, reason
+from tintproof.errors import InputError, is_out_of_memory, reason
 
 Result = TypeVar("Result")
 
@@ -71,12 +71,6 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
     finally:
         set_flags(cudnn_tf32, matmul_precision, precisions)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """torch raises a RuntimeError for it, whose words depend on the device."""
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError) or any(each in str(error) for each in words)
 
 
 @dataclass

@@ -43,7 +43,7 @@ class Ranks:
     def leads(self) -> bool:
         return self.index == 0
 
-    def share(self, items: Sequence[int] | range) -> NDArray[np.int64]:
+    def portion(self, items: Sequence[int] | range) -> NDArray[np.int64]:
         """This rank's stretch of the items. It may be empty: none is ever repeated to fill it."""
         return np.array_split(np.asarray(items, np.int64), self.count)[self.index]
 

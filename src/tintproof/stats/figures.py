@@ -26,7 +26,7 @@ INTERVALS = {
 
 _FEWEST_TO_SHOW = 30
 # A run that may stop early has several chances to be wrong, which share one error rate. The last gets most of it.
-_LAST_LOOKS_SHARE = 0.6
+_LAST_SAMPLES_SHARE = 0.6
 
 
 class Strength(NamedTuple):
@@ -36,7 +36,7 @@ class Strength(NamedTuple):
 
 @dataclass(frozen=True)
 class AttackSpec:
-    """What an attack sets out to measure. `looks` are the image counts at which it may stop."""
+    """What an attack sets out to measure. `sample_sizes` are the image counts at which it may stop."""
 
     name: str
     description: str
@@ -44,7 +44,7 @@ class AttackSpec:
     scope: Scope
     settings: dict[str, Any]
     randomness: Randomness
-    looks: tuple[int, ...]
+    sample_sizes: tuple[int, ...]
     strengths: tuple[Strength, ...] = ()
     neutral: Mapping[str, float] = field(default_factory=dict)
     query_budget: int = 0
@@ -52,11 +52,11 @@ class AttackSpec:
     named: bool = True
 
     def tail_at(self, images: int) -> float:
-        """The tail for an interval at one of the looks, so that it holds whichever look the data stops it at."""
-        if len(self.looks) == 1:
+        """The tail for an interval at one of the sample_sizes, so that it holds whichever look the data stops it at."""
+        if len(self.sample_sizes) == 1:
             return TAIL
-        earlier_share = (1 - _LAST_LOOKS_SHARE) / (len(self.looks) - 1)
-        return TAIL * (_LAST_LOOKS_SHARE if images >= self.looks[-1] else earlier_share)
+        earlier_share = (1 - _LAST_SAMPLES_SHARE) / (len(self.sample_sizes) - 1)
+        return TAIL * (_LAST_SAMPLES_SHARE if images >= self.sample_sizes[-1] else earlier_share)
 
 
 class Record(BaseModel):

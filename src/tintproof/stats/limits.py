@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 from tintproof.conditions import SETTING_OF, Range
 from tintproof.errors import InputError, some
+from tintproof.options import LimitChoice, LimitOptions, read_percentage
 from tintproof.stats.figures import (
     DECISIVE,
     INTERVALS,
@@ -25,8 +26,6 @@ from tintproof.stats.figures import (
 )
 from tintproof.stats.intervals import TAIL, images_needed
 
-Share = float | str
-LimitChoice = Share | Sequence[Share] | Mapping[str, Share] | None
 Outcome = Literal["passed", "undecided", "failed"]
 
 DEFAULT_LIMIT = 0.05  # A few hundred images cannot resolve less.
@@ -68,7 +67,7 @@ class Check:
         return decide(self.ci95, self.limit, self.ceiling)
 
     @property
-    def looks_beyond(self) -> bool:
+    def seems_beyond(self) -> bool:
         """By the estimate alone."""
         if self.weak_class and round(self.value * self.images, 6) < FEWEST_LOST:
             return False
@@ -83,7 +82,7 @@ class Check:
 
     @property
     def badness(self) -> tuple[int, bool, float]:
-        return _SEVERITY.index(self.outcome), self.looks_beyond, self.value if self.ceiling else -self.value
+        return _SEVERITY.index(self.outcome), self.seems_beyond, self.value if self.ceiling else -self.value
 
 
 def outcome_of(checks: Iterable[Check]) -> Outcome:
@@ -124,23 +123,6 @@ class Subject(Protocol):
     def named(self) -> bool: ...
 
 
-def read_share(option: str, given: Share, ceiling: bool = False) -> float:
-    """Read `5%`, `0.05`, or a bare number above 1 as a percentage."""
-    text = str(given).strip()
-    try:
-        number = float(text.removesuffix("%"))
-    except ValueError:
-        number = float("nan")
-    if not 0 <= number <= 100:
-        raise InputError(f"{option} takes a share such as 5% or 0.05, not '{given}'.")
-    if text.endswith("%") or number > 1:
-        return number / 100
-    # As a fraction, such a ceiling would pass nearly any model, when a small one was probably meant.
-    if ceiling and number >= 0.5:
-        raise InputError(f"{option} {text} is ambiguous. Write {number:g}% or {number * 100:g}%.")
-    return number
-
-
 @dataclass(frozen=True)
 class Limit:
     """One option's limits, each without a scope, for a scope or kind, or for an attack by name or key."""
@@ -155,7 +137,7 @@ class Limit:
         else:
             entries = [given] if isinstance(given, int | float | str) else list(given or ())
             pairs = [(scope.strip(), share) for scope, _, share in (str(entry).rpartition("=") for entry in entries)]
-        return cls(option, {scope: read_share(option, share, ceiling) for scope, share in pairs})
+        return cls(option, {scope: read_percentage(option, share, ceiling) for scope, share in pairs})
 
     def require_known(self, scopes: Sequence[str]) -> None:
         """A mistyped name must not quietly check nothing."""
@@ -172,17 +154,8 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Limits:
-    """What a run is held to. Given to an audit, they set its verdict's line, and it goes on until they are decided.
-
-    Each is one share, such as `0.05` or `"5%"`, for the camera, the field and the attacks that were asked for by name.
-    Or it is a mapping to shares from an attack's key or name, or from `field`, `camera`, `pipeline`, `plausible`
-    (the last two), `extreme` or `search`.
-    """
-
-    max_drop: LimitChoice = None
-    min_accuracy: LimitChoice = None
-    max_flip_rate: LimitChoice = None
+class Limits(LimitOptions):
+    """Given to an audit, they set its verdict's line, and it goes on until they are decided."""
 
     def __post_init__(self) -> None:
         _ = self.by_measure  # Checks them.
@@ -282,7 +255,7 @@ class Limits:
 
 def _is_too_small(check: Check) -> bool:
     weak = check.weak_class
-    if weak is None or check.outcome != "undecided" or check.looks_beyond:
+    if weak is None or check.outcome != "undecided" or check.seems_beyond:
         return False
     return not weak.unseen or weak.images + weak.unseen < FEWEST_LOST
 

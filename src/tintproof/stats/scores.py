@@ -35,9 +35,8 @@ from tintproof.stats.limits import CLASS_TAIL, FEWEST_LOST, LEAST_CLASS_LIMIT
 from tintproof.stats.rows import Outcomes
 from tintproof.tasks import CLASSIFICATION
 from tintproof.tasks.base import title_of
-from tintproof.tasks.embedding import MOVED
 
-# A class is looked at again until all of its images are in, and those looks share what `CLASS_TAIL` leaves.
+# A class is tested again until all of its images are in, and those tests share what `CLASS_TAIL` leaves.
 _EARLY_CLASS_TAIL = (TAIL - CLASS_TAIL) / 5
 
 _ENOUGH_TO_BE_THE_WORST = 100
@@ -222,16 +221,14 @@ def _at_the_worst(worst: LevelScores, levels: list[LevelScores], jointly: list[S
 
 
 def further_figures(outcomes: Outcomes) -> dict[str, Figure]:
-    if outcomes.task is CLASSIFICATION or outcomes.confidences is None:
+    if outcomes.task is CLASSIFICATION or outcomes.confidences is None:  # It has none, and bootstraps are slow.
         return {}
     design = outcomes.design
     samples = outcomes.task.further_figures(
         outcomes.attacked, outcomes.clean, outcomes.confidences, outcomes.labels, resampling_weights(design)
     )
     estimates = {
-        name: from_samples(
-            each, design.images.count, design.tail, counts_failures=name not in (MOVED, "pixels ignored")
-        )
+        name: from_samples(each, design.images.count, design.tail, counts_failures=name not in outcomes.task.amounts)
         for name, each in samples.items()
     }
     return {name: Figure.of(each) for name, each in estimates.items()}

@@ -1,7 +1,7 @@
 """Which images to try under which conditions next, so that an audit spends passes only on what is still open.
 
 Each round follows from the rows of those before it, so a resumed audit and every rank do the same. How the images are
-dealt out proves nothing: whatever passes, passes by `limits`, on intervals that allow for every look.
+dealt out proves nothing: whatever passes, passes by `limits`, on intervals that allow for each chance to stop.
 """
 
 import math
@@ -14,34 +14,33 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tintproof.errors import InputError
 from tintproof.stats.figures import DECISIVE, AttackSpec, Condition, Measured, conditions_in
 from tintproof.stats.intervals import Estimate, Indices, rate
-from tintproof.stats.limits import Limits, Share, outcome_of, read_share, working_range
+from tintproof.stats.limits import Limits, outcome_of, working_range
 from tintproof.stats.rows import CLEAN, Outcomes, Rows
 from tintproof.stats.scores import Scorer
 from tintproof.tasks import Task
 
-# Looks double from the first to the last. From the middle one on, a condition without a loss passes at 5 points.
-_FIRST_LOOK, CLEARING_LOOK, _LAST_LOOK = 5, 160, 12_800
+# Sample sizes double from the first to the last. From the middle one on, a condition without a loss passes at 5 points.
+_FIRST_SAMPLE, CLEARING_SAMPLE, _LARGEST_SAMPLE = 5, 160, 12_800
 _ENOUGH_FOR_A_FIGURE = 1280  # For the worst condition and for the mean, unless the data has only a little more.
 _KEPT_IN_SCREENING = 1 / 4
-_FIRST_LOOKS_FOR_AN_EDGE = 4
-_FIRST_LOOK_AT_A_CLASS = 32
+_FIRST_SAMPLES_FOR_AN_EDGE = 4
+_FIRST_SAMPLE_OF_A_CLASS = 32
 
-_FIRST_PRECISION_LOOK = 200
-_PRECISION_LOOK_DIGITS = (1, 1.5, 2, 3, 4, 5, 6, 7, 8)
+_FIRST_SAMPLE_FOR_PRECISION = 200
+_ROUND_DIGITS = (1, 1.5, 2, 3, 4, 5, 6, 7, 8)
 
 
-def doubling_looks(least: float, available: int) -> tuple[int, ...]:
+def doubling_sizes(least: float, available: int) -> tuple[int, ...]:
     """The image counts at which a condition may stop. One shortly before the last would save too little."""
-    last = min(available, _LAST_LOOK)
-    counts = (_FIRST_LOOK << doublings for doublings in range(16))
+    last = min(available, _LARGEST_SAMPLE)
+    counts = (_FIRST_SAMPLE << doublings for doublings in range(16))
     return (*(count for count in counts if least <= count <= last / 1.5), last)
 
 
-def looks_for_the_mean(available: int) -> tuple[int, ...]:
-    return doubling_looks(_ENOUGH_FOR_A_FIGURE, available)
+def sizes_for_the_mean(available: int) -> tuple[int, ...]:
+    return doubling_sizes(_ENOUGH_FOR_A_FIGURE, available)
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,6 @@ class PrecisionTarget:
     """The rule looks at the intervals' widths and never at where they lie, and only at round image counts."""
 
     half_width: float
-
-    @classmethod
-    def read(cls, given: Share) -> "PrecisionTarget":
-        if not (half_width := read_share("--precision-target", given, ceiling=True)):
-            raise InputError("--precision-target must be above 0, such as 1% for intervals of ±1 point.")
-        return cls(half_width)
 
     @property
     def most_images(self) -> int:
@@ -66,9 +59,9 @@ class PrecisionTarget:
         """So many that a deviation of 6 points between them takes up under half of the width."""
         return math.ceil((0.25 / self.half_width) ** 2)
 
-    def looks(self, least: int, available: int) -> list[int]:
-        counts = (int(digit * 10**power) for power in range(2, 10) for digit in _PRECISION_LOOK_DIGITS)
-        return [count for count in counts if max(least, _FIRST_PRECISION_LOOK) <= count < available]
+    def sample_sizes(self, least: int, available: int) -> list[int]:
+        counts = (int(digit * 10**power) for power in range(2, 10) for digit in _ROUND_DIGITS)
+        return [count for count in counts if max(least, _FIRST_SAMPLE_FOR_PRECISION) <= count < available]
 
     def is_met(self, outcomes: Iterable[Outcomes]) -> bool:
         estimates = (estimate for each in outcomes for estimate in self._headline(each))
@@ -141,12 +134,12 @@ class Schedule:
         confirming = 0
         for spec in self._specs.values():
             each_image = spec.passes * max(1, spec.query_budget)
-            first += each_image * spec.looks[0] * (2 if _is_screened(spec) else 1)
-            if spec.scope == "camera" and len(spec.looks) > 1:
-                confirming = max(confirming, min(spec.looks[-1], _ENOUGH_FOR_A_FIGURE))
-                clearing += each_image * min(spec.looks[-1], max(spec.looks[0], CLEARING_LOOK))
+            first += each_image * spec.sample_sizes[0] * (2 if _is_screened(spec) else 1)
+            if spec.scope == "camera" and len(spec.sample_sizes) > 1:
+                confirming = max(confirming, min(spec.sample_sizes[-1], _ENOUGH_FOR_A_FIGURE))
+                clearing += each_image * min(spec.sample_sizes[-1], max(spec.sample_sizes[0], CLEARING_SAMPLE))
             else:
-                clearing += each_image * spec.looks[0]
+                clearing += each_image * spec.sample_sizes[0]
         return first + confirming, clearing + confirming
 
     def add(self, rows: pa.Table) -> None:
@@ -157,7 +150,7 @@ class Schedule:
                 self._scoring = None
 
     def next_round(self) -> Round | None:
-        if requests := self._first_looks():
+        if requests := self._first_samples():
             return Round("Auditing", requests)
         if not self._watched:
             return None
@@ -177,19 +170,24 @@ class Schedule:
         }
         return next((Round(title, requests) for title, stage in stages.items() if (requests := stage())), None)
 
-    def _first_looks(self) -> list[Request]:
-        """The clean pass, and every attack up to its first look. Only a precision target takes that in stages."""
+    def _first_samples(self) -> list[Request]:
+        """The clean pass, and every attack on its first sample. Only a precision target takes that in stages."""
         done, ends = sum(map(len, self._tables[CLEAN])), [len(self._order)]
         if self._target:
-            sampled = [spec.looks[-1] for key, spec in self._specs.items() if key not in self._targeted]
-            ends = [*self._target.looks(max(sampled, default=0), len(self._order)), *ends]
+            sampled = [spec.sample_sizes[-1] for key, spec in self._specs.items() if key not in self._targeted]
+            ends = [*self._target.sample_sizes(max(sampled, default=0), len(self._order)), *ends]
         if done == ends[-1] or (done and self._is_precise()):
             return []
         end = next(each for each in ends if each > done)
         attacks = [
-            Request(key, range(spec.passes), np.arange(done, min(end, spec.looks[0])), is_screening=_is_screened(spec))
+            Request(
+                key,
+                range(spec.passes),
+                np.arange(done, min(end, spec.sample_sizes[0])),
+                is_screening=_is_screened(spec),
+            )
             for key, spec in self._specs.items()
-            if done < spec.looks[0]
+            if done < spec.sample_sizes[0]
         ]
         return [Request(CLEAN, (), np.arange(done, end)), *attacks]
 
@@ -201,10 +199,10 @@ class Schedule:
     def _screened(self, camera: Mapping[str, Measured]) -> list[Condition]:
         """Successive halving: of those that have come furthest, the ones that move the margins most go on."""
         conditions = [each for each in conditions_in(camera) if _is_screened(self._specs[each.key])]
-        furthest = max((each.scores.images for each in conditions), default=CLEARING_LOOK)
+        furthest = max((each.scores.images for each in conditions), default=CLEARING_SAMPLE)
         leaders = [each for each in conditions if each.scores.images == furthest]
         kept = math.ceil(len(leaders) * _KEPT_IN_SCREENING)
-        if furthest >= CLEARING_LOOK or kept < 2:
+        if furthest >= CLEARING_SAMPLE or kept < 2:
             return []
         return sorted(leaders, key=lambda each: self._scored()[1].margin(each.key, each.number))[:kept]
 
@@ -225,9 +223,9 @@ class Schedule:
             checks = [check for check in limits.on_condition(condition) if not check.weak_class]
             if outcome_of(checks) != "passed":
                 undecided.append(condition)
-            if any(check.looks_beyond for check in checks):
+            if any(check.seems_beyond for check in checks):
                 suspects.append(condition)
-        if exhausted := [each.scores.harm[0] for each in undecided if not self._next_look(each)]:
+        if exhausted := [each.scores.harm[0] for each in undecided if not self._next_size(each)]:
             return [each for each in suspects if each.scores.harm[0] > max(exhausted)]
         return suspects or undecided
 
@@ -244,7 +242,7 @@ class Schedule:
             pairs = [(each, check) for each, check in pairs if check.outcome != "passed"]
             open_classes = [(each, check, weak) for each, check in pairs if (weak := check.weak_class) and weak.unseen]
             for condition, check, weak in open_classes:
-                if not condition.result.named and (check.looks_beyond or len(open_classes) == len(pairs)):
+                if not condition.result.named and (check.seems_beyond or len(open_classes) == len(pairs)):
                     wanted.setdefault((condition.key, condition.number), (condition, set()))[1].add(weak.name)
         return [self._extra_images(*each) for each in wanted.values()]
 
@@ -257,25 +255,29 @@ class Schedule:
         for weak, members in zip(condition.scores.weak_classes, scorer.members_of(key, condition.number), strict=True):
             if weak.name in names:
                 seen = len(members) - weak.unseen
-                chosen.append(np.sort(places[members[~is_tried[members]]])[: max(_FIRST_LOOK_AT_A_CLASS - seen, seen)])
+                chosen.append(
+                    np.sort(places[members[~is_tried[members]]])[: max(_FIRST_SAMPLE_OF_A_CLASS - seen, seen)]
+                )
         return Request(key, self._passes(condition), np.unique(np.concatenate(chosen)), are_extra=True)
 
     def _edges(self, line: Limits, camera: Mapping[str, Measured]) -> list[Condition]:
-        found = working_range(camera, lambda each: any(check.looks_beyond for check in line.on_condition(each)))
-        enough = {key: min(CLEARING_LOOK, _FIRST_LOOKS_FOR_AN_EDGE * self._specs[key].looks[0]) for key in camera}
+        found = working_range(camera, lambda each: any(check.seems_beyond for check in line.on_condition(each)))
+        enough = {
+            key: min(CLEARING_SAMPLE, _FIRST_SAMPLES_FOR_AN_EDGE * self._specs[key].sample_sizes[0]) for key in camera
+        }
         return [each for each in found.edges if each.scores.images < enough[each.key]]
 
     def _further(self, conditions: Iterable[Condition], is_screening: bool = False) -> list[Request]:
-        """Each up to its next look, if it has one."""
+        """Each up to its next sample size, if it has one."""
         return [
-            Request(each.key, self._passes(each), np.arange(each.scores.images, look), is_screening=is_screening)
+            Request(each.key, self._passes(each), np.arange(each.scores.images, size), is_screening=is_screening)
             for each in {(each.key, each.number): each for each in conditions}.values()
-            if (look := self._next_look(each))
+            if (size := self._next_size(each))
         ]
 
-    def _next_look(self, condition: Condition) -> int | None:
-        looks = () if condition.key in self._targeted else self._specs[condition.key].looks
-        return next((look for look in looks if look > condition.scores.images), None)
+    def _next_size(self, condition: Condition) -> int | None:
+        sample_sizes = () if condition.key in self._targeted else self._specs[condition.key].sample_sizes
+        return next((size for size in sample_sizes if size > condition.scores.images), None)
 
     def _passes(self, condition: Condition) -> Sequence[int]:
         return [condition.number] if condition.level else range(self._specs[condition.key].passes)
@@ -292,4 +294,4 @@ class Schedule:
 
 
 def _is_screened(spec: AttackSpec) -> bool:
-    return spec.scope == "camera" and len(spec.looks) > 1 and spec.looks[0] < CLEARING_LOOK
+    return spec.scope == "camera" and len(spec.sample_sizes) > 1 and spec.sample_sizes[0] < CLEARING_SAMPLE

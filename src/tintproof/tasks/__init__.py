@@ -1,6 +1,6 @@
 """What a model's answer is, and how it is scored. Nothing else reads an answer out of a model's outputs.
 
-Tasks use only the tensors' own methods, so that reports can score answers without importing torch.
+Importing a task does not import torch, so that a stored report can be scored without it.
 """
 
 from tintproof.tasks.base import NO_ANSWER, Answers, Task

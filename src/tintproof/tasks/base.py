@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tintproof.errors import InputError, some
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +22,9 @@ Answers = NDArray[Any]  # One for each image along the first axis: a class, or a
 LabelKind = Literal["one class", "sets", "boxes", "masks"]
 Numbers = NDArray[np.int64]
 Weights = NDArray[np.float64]  # `(samples, images)`: how often each bootstrap sample holds each image.
+
+Outputs = Literal["logits", "probabilities"]
+_SCORE_KEYS = ("logits", "out", "output", "scores", "probs", "probabilities")
 
 
 class ByClass(NamedTuple):
@@ -91,6 +96,8 @@ class Task(ABC):
     answer_shape: ClassVar[tuple[int, ...]] = ()
     # Whether an answer depends on the clean outputs for all images, which `among` is then given.
     needs_gallery: ClassVar[bool] = False
+    # Those `further_figures` that count no failures, so that their intervals need no room for unseen ones.
+    amounts: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def predict(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor: ...
@@ -114,6 +121,17 @@ class Task(ABC):
     @abstractmethod
     def in_words(self, answer: Any, target: Any, titles: Sequence[str]) -> str:
         """One image's answer, as a gallery shows it."""
+
+    def read_outputs(self, result: Any, size: Sequence[int], name: str | None) -> Tensor:
+        """The scores in whatever a network returned for inputs of this size. `name` chooses among several."""
+        return scores_in(result, name)
+
+    def as_logits(self, scores: Tensor, kind: Outputs | None) -> Tensor:
+        return scores
+
+    def comparable(self, outputs: Tensor) -> Tensor:
+        """`(N, D)`, which two copies of one model give alike."""
+        return self.reduced(outputs).flatten(1)
 
     def targets(self, outputs: Tensor, labels: Tensor | None, positions: NDArray[np.int64]) -> Tensor:
         """`positions` are the images' places in the gallery, if the task has one."""
@@ -191,3 +209,29 @@ def title_of(output: int, titles: Sequence[str]) -> str:
     if output == NO_ANSWER:
         return "no answer"
     return titles[output] if output < len(titles) else f"class {output}"
+
+
+def scores_in(result: Any, name: str | None = None) -> Tensor:
+    """The scores `(N, K)` in a tensor, a mapping or a tuple. Without a `name`, they are a tuple's first item."""
+    if isinstance(result, tuple | list) and name is not None:
+        result = result._asdict() if hasattr(result, "_asdict") else dict(enumerate(result))
+    if isinstance(result, Mapping):
+        return scores_in(result[_score_key(list(result), name)])
+    if isinstance(result, tuple | list) and result:
+        return scores_in(result[0])
+    if not hasattr(result, "requires_grad"):
+        raise InputError(f"The model must return logits (images, classes), not a {type(result).__name__}.")
+    scores: Tensor = result
+    if scores.ndim == 4 and scores.shape[2:] == (1, 1):
+        return scores.flatten(1)
+    return scores[:, None] if scores.ndim == 1 else scores
+
+
+def _score_key(keys: list[Any], name: str | None) -> Any:
+    if name is None:
+        found = ["logits"] if "logits" in keys else [key for key in keys if key in _SCORE_KEYS] or keys
+    else:
+        found = [key for key in keys if key == name] or [key for at, key in enumerate(keys) if str(at) == str(name)]
+    if len(found) != 1:
+        raise InputError(f"The model returns {some(keys)}. Say which holds the class scores with --output-name.")
+    return found[0]

@@ -9,17 +9,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.tasks.base import NO_ANSWER, Answers, Task, title_of
+from tintproof.tasks.base import NO_ANSWER, Answers, Outputs, Task, title_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _TEMPERATURE = 2.0
 
+_SMALLEST_PROBABILITY = 1e-30
+
 
 class Classification(Task):
     name, called, score_name = "classification", "a classifier", "accuracy"
     meaning_of_a_flip = "its class is another, right or wrong"
+
+    def as_logits(self, scores: Tensor, kind: Outputs | None) -> Tensor:
+        """A single score is the second class's, against the first."""
+        import torch
+
+        if kind == "probabilities":
+            both = torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores
+            return both.clamp(min=_SMALLEST_PROBABILITY).log()
+        return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
 
     def predict(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor:
         return outputs.argmax(1).masked_fill(~outputs.amax(1).isfinite(), NO_ANSWER)

@@ -79,6 +79,9 @@ class Detection(Task):
         buckets = outputs[..., CLASS].nan_to_num().long() % _CLASS_BUCKETS
         return outputs.new_zeros(len(outputs), _CLASS_BUCKETS).scatter_add(1, buckets, outputs[..., SCORE].square())
 
+    def comparable(self, outputs: Tensor) -> Tensor:
+        return outputs[..., SCORE]  # Boxes of nearly equal scores change places.
+
     def in_words(self, answer: Any, target: Any, titles: Sequence[str]) -> str:
         sides = {"lost": self.outlines(target, answer), "gained": self.outlines(answer, target)}
         changes = {verb: [each for each in outlines if each.is_changed] for verb, outlines in sides.items()}
@@ -110,7 +113,7 @@ class Detection(Task):
         return Mistakes(*counts)
 
     def by_class(self, answers: Answers, labels: Answers, weights: Weights) -> ByClass:
-        return coco_precisions(answers, labels, weights)
+        return _coco_precisions(answers, labels, weights)
 
     def further_figures(
         self, answers: Answers, clean: Answers, confidences: Answers, labels: Answers | None, weights: Weights
@@ -148,7 +151,7 @@ def _same_class(one: Any, other: Any) -> Any:
     return one[..., :, None, CLASS] == other[..., None, :, CLASS]
 
 
-def coco_precisions(answers: Answers, labels: Answers, weights: Weights) -> ByClass:
+def _coco_precisions(answers: Answers, labels: Answers, weights: Weights) -> ByClass:
     """Over overlaps from 0.5 to 0.95 and objects of any size. The first sample is taken to hold each image once."""
     from pycocotools.cocoeval import COCOeval
 

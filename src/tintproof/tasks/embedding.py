@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tintproof.duplicates import joined_sets
-from tintproof.tasks.base import NO_ANSWER, Answers, Numbers, Task, Weights, title_of
+from tintproof.tasks.base import NO_ANSWER, Answers, Numbers, Task, Weights, scores_in, title_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 # Brings the cosine distance that a lamp causes to the size of a classifier's distillation loss.
 _DISTANCE_WEIGHT = 100
 
-MOVED = "cosine distance moved"
+_MOVED = "cosine distance moved"
+
+EMBEDDING_KEYS = ("image_embeds", "pooler_output", "last_hidden_state")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +33,27 @@ class Embedding(Task):
     """
 
     name, called, score_name = "embedding", "an embedding model", "nearest-neighbor accuracy"
-    needs_gallery = True
+    needs_gallery, amounts = True, (_MOVED,)
     meaning_of_a_flip = "its nearest clean image is of another class or, without labels, is not its own clean self"
 
     gallery: Any = None
     classes: Any = None
     related: Any = None  # None where an image may find itself.
+
+    def read_outputs(self, result: Any, size: Sequence[int], name: str | None) -> Tensor:
+        """The projection or the pooled output. Without those, the class token, or else the mean of all tokens."""
+        if not isinstance(result, Mapping) or name is not None:
+            return scores_in(result, name)
+        for key in EMBEDDING_KEYS[:-1]:
+            if result.get(key) is not None:
+                return scores_in(result[key])
+        if (hidden := result.get("last_hidden_state")) is None:
+            return scores_in(result)
+        if hidden.ndim != 3:
+            return scores_in(hidden.mean((2, 3)))
+        # Square patches divide the image evenly among the tokens only if there is no token besides them.
+        patch, rest = divmod(math.prod(size), hidden.shape[1])
+        return scores_in(hidden.mean(1) if not rest and math.isqrt(patch) ** 2 == patch else hidden[:, 0])
 
     def among(self, gallery: Tensor, classes: Numbers | None = None, related: Numbers | None = None) -> Embedding:
         vectors = _unit(gallery).nan_to_num()
@@ -80,7 +97,7 @@ class Embedding(Task):
     def further_figures(
         self, answers: Answers, clean: Answers, confidences: Answers, labels: Answers | None, weights: Weights
     ) -> dict[str, NDArray[np.float64]]:
-        return {MOVED: weights @ (1 - confidences) / weights.sum(1).clip(min=1)}
+        return {_MOVED: weights @ (1 - confidences) / weights.sum(1).clip(min=1)}
 
     def _similarities(self, outputs: Tensor, targets: Tensor) -> Tensor:
         similarities: Tensor = _unit(outputs) @ self.gallery.T

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.tasks.base import Answers, ByClass, Mistakes, Task, Weights
+from tintproof.tasks.base import Answers, ByClass, Mistakes, Outputs, Task, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_NAMED = 4
+
+_CLOSEST_TO_CERTAIN = 1e-7
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class MultiLabel(Task):
     meaning_of_a_flip = "any label has crossed its threshold"
 
     thresholds: tuple[float, ...] = (0.5,)  # Probabilities: one for all classes, or one for each.
+
+    def as_logits(self, scores: Tensor, kind: Outputs | None) -> Tensor:
+        return scores.logit(_CLOSEST_TO_CERTAIN) if kind == "probabilities" else scores
 
     def predict(self, outputs: Tensor, targets: Tensor | None = None) -> Tensor:
         return outputs - outputs.new_tensor(self.thresholds).logit()

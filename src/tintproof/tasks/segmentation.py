@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tintproof.tasks.base import Answers, ByClass, Mistakes, Overlay, Task, Weights, title_of
+from tintproof.errors import InputError
+from tintproof.tasks.base import Answers, ByClass, Mistakes, Outputs, Overlay, Task, Weights, scores_in, title_of
 from tintproof.tasks.classification import Classification
 
 if TYPE_CHECKING:
@@ -27,8 +28,23 @@ class Segmentation(Task):
     """Outputs are `(N, classes, H, W)`. A target is the clean mask and the label's, in which -1 is ignored."""
 
     name, called, score_name = "segmentation", "a segmenter", "mIoU"
-    label_kind, answer_shape = "masks", (-1, 6)
+    label_kind, answer_shape, amounts = "masks", (-1, 6), ("pixels ignored",)
     meaning_of_a_flip = "a pixel's class is another. The flip rate is a share of the pixels"
+
+    def read_outputs(self, result: Any, size: Sequence[int], name: str | None) -> Tensor:
+        """At the input's size, whatever their stride."""
+        from torch.nn.functional import interpolate
+
+        maps = scores_in(result, name)
+        maps = maps[:, None] if maps.ndim == 3 else maps
+        if maps.ndim != 4 or not maps.is_floating_point():
+            raise InputError(
+                f"A segmenter must return scores (images, classes, H, W), not {maps.dtype} {tuple(maps.shape)}."
+            )
+        return maps if maps.shape[2:] == tuple(size) else interpolate(maps, tuple(size), mode="bilinear")
+
+    def as_logits(self, scores: Tensor, kind: Outputs | None) -> Tensor:
+        return _EACH_PIXEL.as_logits(scores, kind)
 
     def targets(self, outputs: Tensor, labels: Tensor | None, positions: NDArray[np.int64]) -> Tensor:
         targets = outputs.max(1, keepdim=True).indices.short().repeat(1, 2, 1, 1)
@@ -53,7 +69,7 @@ class Segmentation(Task):
 
     def change(self, answers: Answers, clean: Answers) -> NDArray[np.float64]:
         counts = answers[..., _CLEAN].sum(1, dtype=np.float64)
-        return np.nan_to_num(1 - counts[:, _HITS] / counts[:, _EXPECTED], nan=1)
+        return np.asarray(np.nan_to_num(1 - counts[:, _HITS] / counts[:, _EXPECTED], nan=1))
 
     def keeps(self, answers: Answers, targets: Answers) -> NDArray[np.bool_]:
         """An answer holds its own comparison with the clean mask. Against another answer, the classes' areas tell."""
@@ -116,7 +132,7 @@ class Segmentation(Task):
 
 
 def _areas(labels: Answers) -> NDArray[np.float64]:
-    return np.nan_to_num(np.stack(list(labels))[..., _EXPECTED]).astype(np.float64)
+    return np.asarray(np.nan_to_num(np.stack(list(labels))[..., _EXPECTED]), np.float64)
 
 
 def _sampled(maps: Tensor, size: Sequence[int]) -> Tensor:

@@ -19,7 +19,7 @@ from tintproof.training.recipe import Distortion, Recipe
 _ERASING_GRID = 8
 
 
-def training_attacks(choice: AttackChoice, recipe: Recipe) -> dict[str, Attack]:
+def training_attacks(choice: AttackChoice | None, recipe: Recipe) -> dict[str, Attack]:
     attacks = resolve_attacks(choice, scale=recipe.scale, bias=recipe.bias) if choice else {}
     for attack in attacks.values():
         if attack.fit_size:

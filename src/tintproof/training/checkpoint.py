@@ -17,7 +17,7 @@ from tintproof.runtime.ranks import Ranks
 
 FORMAT_VERSION = 2
 FOLDER = ".checkpoints"
-STAGES = ("shield", "corrector", "refinement", "network")  # Only earlier releases had a refinement.
+_STAGES = ("shield", "corrector", "refinement", "network")  # Only earlier releases had a refinement.
 
 
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Checkpoints:
         """Remove the stages' own files, and nothing else. Before `begin`, they may be another job's, and stay."""
         if not (self.ranks.leads and self._settings):
             return
-        for path in map(self._file, STAGES):
+        for path in map(self._file, _STAGES):
             path.unlink(missing_ok=True)
             draft_of(path).unlink(missing_ok=True)
         with suppress(OSError):
@@ -99,7 +99,7 @@ class Checkpoints:
         return self._folder / f"{stage}.pt"
 
     def _files(self) -> list[Path]:
-        return [path for path in map(self._file, STAGES) if path.exists()]
+        return [path for path in map(self._file, _STAGES) if path.exists()]
 
     def _require_ours(self) -> None:
         if self._folder.is_file():

@@ -71,7 +71,7 @@ class Trainer:
     def ranks(self) -> Ranks:
         return self.checkpoints.ranks
 
-    def share(self, images: ImageSet) -> ImageSet:
+    def portion(self, images: ImageSet) -> ImageSet:
         """The images that this rank decodes and trains on. Together the ranks make up each batch."""
         if len(images) < _FEWEST_FOR_BATCH_NORM * self.ranks.count:
             raise InputError(
@@ -95,7 +95,7 @@ class Trainer:
             is_copy, rows = np.divmod(samples, len(images))
             return Step(images[rows].to(self.device), self.seed, number // per_epoch, number / steps, is_copy)
 
-        optimizers, micro_batches = build_optimizers(module, recipe), MicroBatches(len(batches(0)[0]))
+        optimizers, micro_batches = _build_optimizers(module, recipe), MicroBatches(len(batches(0)[0]))
         self._follow_leader(module)
         done, saved_at = self.checkpoints.restore(stage, module, optimizers), time.monotonic()
         if 0 < done < steps:
@@ -170,7 +170,7 @@ def _stop_diverged(stage: str, number: int, loss: float) -> None:
     )
 
 
-def build_optimizers(module: nn.Module, recipe: Recipe) -> list[Optimizer]:
+def _build_optimizers(module: nn.Module, recipe: Recipe) -> list[Optimizer]:
     """Each parameter group keeps its peak rate under `peak_lr`, for the schedule to scale.
 
     With a `shield_rate`, the module's child named SHIELD trains at that.

@@ -13,9 +13,9 @@ from tintproof.attacks import Attack
 from tintproof.attacks.base import TargetModel
 from tintproof.color.spaces import to_float
 from tintproof.data.batches import PixelCache
-from tintproof.errors import InputError, some
+from tintproof.errors import InputError, is_out_of_memory, some
 from tintproof.models.classifier import Classifier, copied
-from tintproof.runtime.devices import has_native_bfloat16, is_out_of_memory
+from tintproof.runtime.devices import has_native_bfloat16
 from tintproof.runtime.randomness import seeded_torch
 from tintproof.training.augment import move, recolor, shrink
 from tintproof.training.loop import SHIELD, Objective, Step, Trainer
@@ -95,12 +95,12 @@ def _trainable(model: Classifier, recipe: Recipe) -> nn.Module:
             weights[name].requires_grad_(False)
     if not any(weight.requires_grad for weight in weights.values()):
         raise InputError("freeze leaves no weights to train. Narrow its patterns.")
-    if model.shield is not None:
-        model.shield.requires_grad_(bool(recipe.shield_rate))
-    if model.shield is None or not recipe.shield_rate:
+    if model.front_end is not None:
+        model.front_end.requires_grad_(bool(recipe.shield_rate))
+    if model.front_end is None or not recipe.shield_rate:
         return model.network
     # Its weights alone, so that it stays in evaluation mode and keeps the statistics of all kinds of shifts.
-    return nn.ModuleDict({"network": model.network, SHIELD: nn.ParameterList(model.shield.parameters())})
+    return nn.ModuleDict({"network": model.network, SHIELD: nn.ParameterList(model.front_end.parameters())})
 
 
 def _trusts_bfloat16(model: Classifier, images: Tensor) -> bool:

@@ -11,7 +11,7 @@ from tintproof.options import MOST_IN_A_BATCH
 from tintproof.runtime.files import PathLike, read_toml
 
 RECIPES = Path(__file__).parent / "recipes"
-MOST_EPOCHS = 100_000
+_MOST_EPOCHS = 100_000
 
 
 class _Settings(BaseModel):
@@ -51,7 +51,7 @@ class Recipe(_Settings):
     pretrained: bool = False
     preprocessing: dict[str, Any] = {}
 
-    epochs: int = Field(ge=1, le=MOST_EPOCHS)
+    epochs: int = Field(ge=1, le=_MOST_EPOCHS)
     min_steps: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
     batch_size: int = Field(ge=2, le=MOST_IN_A_BATCH)

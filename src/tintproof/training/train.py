@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
-from tintproof.attacks.catalog import AttackChoice
 from tintproof.color.spaces import to_float
 from tintproof.data.batches import PixelCache, cached_pixels, fingerprint_of, stream_pixels, without_unreadable
 from tintproof.data.labels import LabelRules, match_names, model_labels
@@ -25,7 +24,7 @@ from tintproof.models.loading import PreprocessingChoice
 from tintproof.models.preprocessing import Preprocessing
 from tintproof.models.store import MODEL_FOLDER, write_model
 from tintproof.models.timm_models import describe_timm, download_timm
-from tintproof.options import Running, Selection, read_options
+from tintproof.options import RecipeOptions, Running, Selection, read_options, require_among
 from tintproof.runtime.devices import pick_device
 from tintproof.runtime.files import PathLike, require_apart, software_versions
 from tintproof.runtime.randomness import seeded_torch
@@ -34,7 +33,7 @@ from tintproof.training.augment import describe, training_attacks
 from tintproof.training.checkpoint import Checkpoints
 from tintproof.training.loop import Trainer
 from tintproof.training.network import fit_network
-from tintproof.training.recipe import Recipe, RecipeChoice, resolve_recipe
+from tintproof.training.recipe import Recipe, resolve_recipe
 
 Defense = Literal["none", "ccp", "adversarial"]
 
@@ -42,21 +41,7 @@ _WHITENING_SAMPLE_PIXELS = 2_000_000
 
 
 @dataclass(frozen=True)
-class Training:
-    """How to train.
-
-    Attributes:
-        augment: Attacks to train against, at `scale` and `bias`.
-        recipe: A TOML file, a mapping or a Recipe, laid over the built-in one. The other options are laid over that.
-    """
-
-    augment: AttackChoice = ()
-    recipe: RecipeChoice | None = None
-    epochs: int | None = None
-    batch_size: int | None = None
-    scale: float | None = None
-    bias: float | None = None
-
+class Training(RecipeOptions):
     def resolve(self, built_in: str, defaults: Mapping[str, Any] | None = None) -> Recipe:
         options = {"epochs": self.epochs, "batch_size": self.batch_size, "scale": self.scale, "bias": self.bias}
         return resolve_recipe(built_in, self.recipe, defaults, **options)
@@ -87,12 +72,11 @@ def train(
         architecture: `cifar_quicknet`, `cifar_resnet56` or another of ours, or any timm name.
         defense: `"ccp"` recolors a share of the images with `ccp-variable`, at `scale` and `bias`.
             `"adversarial"` attacks that share with `fgsm`, or instead with `augment`, such as `"noise"`.
-        options: The fields of the groups in `TrainOptions`. `label_map` merges or renames classes.
+        options: Those of `tintproof train --help`. `label_map` merges or renames classes.
     """
     given = read_options(TrainOptions, "train", options)
     training, selection, running = given.training, given.selection, given.running
-    if defense not in get_args(Defense):
-        raise InputError(f"There is no defense '{defense}'. Choose from: {', '.join(get_args(Defense))}.")
+    require_among("defense", defense, Defense)
     out, device, ranks = Path(out), pick_device(running.device), Ranks.join(running.distributed)
     seed, progress = running.seed, running.progress
 
@@ -109,20 +93,17 @@ def train(
         begun = checkpoints.version_1_settings()
         defaults = {"flip": begun["recipe"]["flip"] if "recipe" in begun else are_everyday_objects(classes)}
         recipe = training.resolve("quicknet" if architecture == "cifar_quicknet" else "scratch", defaults)
-        own: AttackChoice = {"none": (), "ccp": "ccp-variable", "adversarial": () if training.augment else "fgsm"}[
-            defense
-        ]
-        if not (
-            attacks := [*training_attacks(own, recipe).values(), *training_attacks(training.augment, recipe).values()]
-        ):
+        own = {"none": None, "ccp": "ccp-variable", "adversarial": None if training.augment else "fgsm"}[defense]
+        attacks = [*training_attacks(own, recipe).values(), *training_attacks(training.augment, recipe).values()]
+        if not attacks:
             # Copies and a shield are parts of a defense, so the same recipe without one gives the control.
             recipe = recipe.model_copy(update={"color_draws": "fresh", "shield_rate": 0.0})
         with seeded_torch(seed, "initial weights"):
             network = _starting_network(architecture, classes, recipe)
-        carried = {**describe_timm(network).preprocessing, **recipe.preprocessing}
+        carried = {**describe_timm(network).known_preprocessing, **recipe.preprocessing}
         prepared = Preprocessing.resolve(architecture, carried, preprocessing)
         shield = shipped_shield() if recipe.shield_rate else None
-        model = Classifier(network, prepared, classes, shield=shield, name=str(out), sources=[out.resolve()])
+        model = Classifier(network, prepared, classes, front_end=shield, name=str(out), sources=[out.resolve()])
         model = model.working_copy(device)
         model.count_outputs()
         progress.note(
@@ -141,7 +122,7 @@ def train(
         }
         checkpoints.begin(settings, running.overwrite)
         trainer = Trainer(seed, device, checkpoints, progress)
-        mine = trainer.share(images)
+        mine = trainer.portion(images)
         labels = model_labels(mine, {name: classes.index(names[name]) for name in images.present_classes})
         pixels = stream_pixels(mine, prepared.geometry(), running.workers)
         with cached_pixels(mine.ids, labels, pixels, draft, progress) as cache:
@@ -159,7 +140,7 @@ def _fit_first_layer(model: Classifier, cache: PixelCache) -> None:
     if isinstance(model.network, QuickNet):
         count = min(len(cache), 1 + _WHITENING_SAMPLE_PIXELS // int(np.prod(model.preprocessing.size)))
         sample = cache[np.linspace(0, len(cache) - 1, count, dtype=int)].pixels
-        model.network.fit_whitening(model.network_input(to_float(sample.to(model.mean.device))))
+        model.network.fit_whitening(model.network_input(to_float(sample.to(model.device))))
 
 
 def _starting_network(architecture: str, classes: Sequence[str], recipe: Recipe) -> nn.Module:
