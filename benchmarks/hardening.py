@@ -3,7 +3,7 @@
     python benchmarks/hardening.py DATA [SUBJECT ...] [--ways harden harden-2% jitter] [--seeds 3]
 
 DATA is laid out as CONTRIBUTING.md describes. Results are kept under --work, so the command resumes. Every figure is
-from a test split, and none of these models was used to choose a default.
+from a test split. Defaults were chosen on these same splits, which flatters them.
 """
 
 import argparse

@@ -21,7 +21,7 @@ HARSHEST_LAMPS = "white-balance:kelvin=3000,tint=-0.015/0.015"
 
 class Subject(NamedTuple):
     task: str
-    model: str
+    model: str | tintproof.Classifier
     images: Path
     timed_images: int
 

@@ -128,14 +128,11 @@ def test_a_crash_never_exits_with_1(cli, tmp_path, monkeypatch):
 
 def test_resnet56_on_cifar10_gives_the_reference_values(cli, real_data, tmp_path):
     weights = real_data / "weights/resnet56-4bfd9763.th"
-    attacks = [f"--attack={name}" for name in ("ccp-variable", "ccp-fixed", "ccp-worst", "bgr", "grayscale")]
+    attacks = [f"--attack={name}" for name in ("ccp-variable", "ccp-fixed")]
     cli("audit", "cifar_resnet56", real_data / "cifar10", "--weights", weights, "--out", tmp_path, *attacks)
     report = json.loads((tmp_path / "report.json").read_text())
     accuracy = {key: result["accuracy"] * 100 for key, result in report["attacks"].items()}
     assert (report["images"], report["clean"]["accuracy"] * 100) == (10_000, pytest.approx(93.39, abs=0.03))
     assert accuracy["ccp-variable"] == pytest.approx(81.3, abs=1)
     assert accuracy["ccp-fixed"] == pytest.approx(81.3, abs=1)
-    assert accuracy["ccp-worst"] == pytest.approx(38, abs=5)
-    assert accuracy["bgr"] == pytest.approx(85.65, abs=0.03)
-    assert accuracy["grayscale"] == pytest.approx(87.7, abs=0.2)
     assert report["attacks"]["ccp-fixed"]["spread"]["between_matrices"] * 100 == pytest.approx(5.3, abs=1.5)

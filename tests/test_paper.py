@@ -61,8 +61,12 @@ def test_distortions_move_pixels_as_they_say():
 
 @pytest.fixture
 def unpublished(monkeypatch):
-    """Random weights in place of each download."""
-    monkeypatch.setattr(starting_point, "download_timm", lambda name: describe_timm(build_network(name)))
+    """Random weights in place of each download, and a narrow head in place of VGG's half a gigabyte."""
+
+    def built(name):
+        return describe_timm(build_network(name, **({"mlp_ratio": 0.01} if "vgg" in name else {})))
+
+    monkeypatch.setattr(starting_point, "download_timm", built)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +79,6 @@ def test_every_recipe_trains_and_is_audited(dataset, model, tmp_path, unpublishe
     trained = train(job.architecture, data, tmp_path / "m", recipe=recipe, preprocessing={"size": 32})
     report = audit(trained, data, attacks="ccp-variable")
     assert (report.images, "nan-outputs" in [finding.code for finding in report.findings]) == (3, False)
-    (tmp_path / "m/model.safetensors").unlink()  # Up to half a gigabyte.
 
 
 def test_our_own_recipe_trains_behind_a_shield(tmp_path, unpublished):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
-from toys import COLORS, PLAIN, Gains, color_model
+from toys import COLORS, PLAIN, Gains, Lamp, color_model
 
 from tintproof import InputError, Progress, audit, compare, gate, harden, load_model, load_report, perturb, reproduce
 from tintproof.report.html import report_page
@@ -90,6 +91,20 @@ def test_version_2_of_a_model_folder_gives_its_old_logits(v1, v2):
     model = load_model(Gains(), v2 / "model")
     logits = model(model.prepare(Image.open(v1 / "images/red/0.png"))[None])
     assert logits[0].tolist() == pytest.approx([0.6322, 0.1198, 0.2775], abs=1e-3)
+
+
+def test_version_3_of_a_model_folder_gives_its_old_logits():
+    underexposed = torch.full((1, 3, 8, 8), 0.3)
+    underexposed[..., 2:-2, 2:-2] = 0.42
+    model = load_model(Lamp(), Path(__file__).parent / "stored/v3/model")
+    assert model(underexposed)[0].tolist() == pytest.approx([-2.6165, 2.6165], abs=1e-3)
+
+
+def test_a_run_with_the_first_kind_of_field_opens_whole(v1):
+    report, stored = load_report(v1 / "field-run"), json.loads((v1 / "field-run/report.json").read_bytes())
+    assert within({key: stored[key] for key in stored if key != "verdict"}, report.model_dump(mode="json"))
+    assert "about 2000 K warmer" in html.unescape(report_page(report, report.verdict))
+    assert compare(v1 / "field-run", v1 / "field-run").attacks["field"].change == 0
 
 
 def test_version_2_of_a_checkpoint_resumes(v1, v2, monkeypatch):

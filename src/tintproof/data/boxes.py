@@ -44,7 +44,7 @@ class PixelBoxes:
     rows: list[list[float]] = field(default_factory=list)
 
     def in_shares_of(self, size: Size) -> NDArray[np.float32]:
-        return np.divide(np.reshape(self.rows, (-1, COLUMNS)), [*size, *size, 1, 1], dtype=np.float32)
+        return np.asarray(np.reshape(self.rows, (-1, COLUMNS)) / [*size, *size, 1, 1], np.float32)
 
     def fit(self, size: Size) -> bool:
         return bool((self.in_shares_of(size)[:, :SCORE] <= _OVERHANG).all())

@@ -19,6 +19,7 @@ from tintproof.models.classifier import Classifier
 from tintproof.options import Hardening
 from tintproof.report.store import Report, load_report
 from tintproof.runtime.files import PathLike
+from tintproof.runtime.progress import Progress
 from tintproof.runtime.randomness import Draws
 from tintproof.stats.figures import DECISIVE, name_of
 from tintproof.stats.limits import DEFAULT_LIMIT, UNSCOPED
@@ -162,7 +163,7 @@ class Threat:
         named = {key: each for key, each in requested.items() if shifts.is_named(key) and not each.queries_model}
         if earlier is None:
             return cls(conditions, line, True, named)
-        targets = _targets_in(earlier, requested)
+        targets = _targets_in(earlier, requested, options.running.progress)
         return cls(conditions, line, bool(stated) or not targets or FieldShift.name in targets, targets | named)
 
     @property
@@ -241,7 +242,7 @@ def _audit_of(model: Classifier, run: PathLike) -> Report:
     return report
 
 
-def _targets_in(report: Report, requested: Mapping[str, Attack]) -> dict[str, Attack]:
+def _targets_in(report: Report, requested: Mapping[str, Attack], progress: Progress) -> dict[str, Attack]:
     """A bug in the pipeline is better fixed there, so it is a target only where the audit tested no camera."""
     own, has_conditions = {each.name: type(each) for each in requested.values()}, report.provenance.settings.conditions
     results = {key: each for key, each in report.within("camera").items() if each.named or not has_conditions}
@@ -251,6 +252,7 @@ def _targets_in(report: Report, requested: Mapping[str, Attack]) -> dict[str, At
         }
     if report.field and report.field.shift and not report.field.other_differences:
         if "curves" not in report.attacks["field"].settings:
-            raise InputError("That audit measured its field in an earlier way. Pass --field PHOTOS in place of --from.")
-        results |= report.within("field")
+            progress.note("That audit's field is from an earlier release. Add --field PHOTOS to train for it too.")
+        else:
+            results |= report.within("field")
     return {key: rebuilt_attack(each.name, each.settings, own) for key, each in results.items()}

@@ -88,7 +88,7 @@ def describe_transformers(network: Any, preprocessing: dict[str, Any] | None = N
             f"{architecture} needs its tokenizer and image processor. Give a hub id, or a folder with all three."
         )
     task = _task_of(architecture, network.config, architecture)
-    if task is EMBEDDING and getattr(network.config, "mask_ratio", 0):  # ViT-MAE would hide patches at random.
+    if task is EMBEDDING and getattr(network.config, "mask_ratio", None):  # ViT-MAE would hide patches at random.
         network = copied(network.base_model)
         network.config.mask_ratio = 0.0
     preprocessing = _keeping_shape(preprocessing or {}) if task is DETECTION else preprocessing or {}

@@ -52,7 +52,7 @@ class AttackSpec:
     named: bool = True
 
     def tail_at(self, images: int) -> float:
-        """The tail for an interval at one of the sample_sizes, so that it holds whichever look the data stops it at."""
+        """The tail for an interval at one of the sample sizes, so that it holds at whichever one the run stops."""
         if len(self.sample_sizes) == 1:
             return TAIL
         earlier_share = (1 - _LAST_SAMPLES_SHARE) / (len(self.sample_sizes) - 1)
