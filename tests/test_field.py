@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from toys import COLORS, PLAIN, ChannelMeans, lamp_model, write_lamp_folders
 import tintproof
 from tintproof import InputError, NoSafeModel
 from tintproof.color.camera import lamp_of, lighting_matrix
-from tintproof.color.matching import Match, PhotoColors, curved, fit_curves
+from tintproof.color.matching import Match, PhotoColors, as_cube, curved, fit_curves
 from tintproof.report.schema import PhysicalShift
 from tintproof.report.wording import field_shift
 
@@ -241,3 +242,29 @@ def test_random_light_from_a_run_reaches_a_field_beyond_its_conditions():
     report = audited(lit(scenes(50, 1)[0], 1 / 8), conditions="stops=-1..1")
     levels = tintproof.RandomLight.from_run(report, p=1)(torch.full((500, 3, 4, 4), 0.5)).mean((1, 2, 3))
     assert 0.25 < (levels < 0.25).float().mean() < 0.6  # One stop darker is 0.36, and three are 0.18.
+
+
+def test_the_lines_for_pillow_and_opencv_in_the_docs_apply_the_table(tmp_path, monkeypatch):
+    import cv2
+
+    monkeypatch.chdir(tmp_path)
+    Path("shop.cube").write_bytes(as_cube(torch.linspace(0, 1, 33) ** torch.tensor([[0.7], [1.0], [1.5]])))
+    pixels = np.random.default_rng(0).integers(16, 256, (8, 8, 3), np.uint8)
+    names = {
+        "picture": Image.fromarray(pixels),
+        "bgr": pixels[..., ::-1].copy(),
+        "cv2": cv2,
+        "ImageFilter": ImageFilter,
+    }
+    page = (Path(__file__).parent.parent / "docs/field.md").read_text("utf-8")
+    exec(page.split("```python")[1].split("```")[0], names)
+    expected = 255 * (pixels / 255) ** [0.7, 1, 1.5]
+    assert np.abs(np.array(names["calibrated"]) - expected).max() < 1.5
+    assert np.abs(names["calibrated_bgr"][..., ::-1] - expected).max() < 1.5
+
+
+def test_a_clipped_sky_does_not_bend_the_curves():
+    """The dusk photos are exposed for the sky, which by day is plain white."""
+    scene = np.tile([0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.9, 1.2, 1.4, 1.6, 1.8, 1.9], (3, 1))
+    curves = fit_curves(scene / 2, scene.clip(max=1))
+    assert curves[0, [8, 20, 28]].tolist() == pytest.approx([0.5, 1, 1], abs=0.03)

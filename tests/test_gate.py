@@ -3,8 +3,9 @@ import sys
 
 import pytest
 from test_compare import BlindToBlue
-from toys import COLORS, PLAIN, color_model, write_color_folders
+from toys import COLORS, PLAIN, color_model, lamp_model, write_color_folders, write_lamp_folders
 
+import tintproof
 from tintproof import InputError, audit, gate, load_model
 from tintproof.options import read_percentage
 from tintproof.report.gate import markdown
@@ -95,3 +96,15 @@ def test_a_summary_holds_no_paths(model, colors):
 def test_the_gate_runs_without_torch(run):
     script = f"import sys, tintproof; tintproof.gate({str(run)!r}, max_drop=0.05); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_a_default_audit_serves_as_a_baseline(tmp_path, monkeypatch):
+    monkeypatch.setattr("tintproof.auditing.spec._PIXELS_IN_A_FIRST_SAMPLE", 10 * 8 * 8)
+    data = write_lamp_folders(tmp_path / "data", 200)
+    tintproof.audit(lamp_model(), data, tmp_path / "main", suite="camera")
+    assert tintproof.gate(tmp_path / "main", baseline=tmp_path / "main").outcome == "passed"
+
+    worse = lamp_model()
+    worse.network.threshold.data += 1
+    tintproof.audit(worse, data, tmp_path / "worse", suite="camera")
+    assert tintproof.gate(tmp_path / "worse", baseline=tmp_path / "main").outcome == "failed"

@@ -54,7 +54,8 @@ def test_a_run_opens_whole_and_pairs_with_a_new_one(v1):
     [
         ("v1", "The interrupted audit is from an earlier release, so it starts again."),
         ("v2", "The interrupted audit is from an earlier release, so it starts again."),
-        ("v3", "Resuming the interrupted audit."),
+        ("v3", "The interrupted audit is from an earlier release, so it starts again."),
+        ("v4", "Resuming the interrupted audit."),
     ],
 )
 def test_an_unfinished_audit_resumes_or_says_that_it_starts_again(v1, tmp_path, monkeypatch, version, note):

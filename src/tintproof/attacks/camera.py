@@ -104,7 +104,7 @@ class ChannelGains(_CurveOfEachChannel):
     kelvin: tuple[float, ...] = (3000, 5000, 10000)
 
     def at(self, level: Level, draws: Draws) -> Tensor:
-        """White turns as under `WhiteBalance`, and colors further. A real lamp did that (docs/field.md)."""
+        """White turns as under `WhiteBalance`, and colors further. A real lamp did that (docs/methods.md)."""
         return lighting_matrix(level.parameters[0], 0).sum(1).clamp(min=0).expand(len(draws), -1)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ class Hue(ScalarSweep):
 
     name, label, limits, unchanged = "hue", "{:+g}°", (-180, 180), 0
 
-    degrees: tuple[float, ...] = (-30, -15, 15, 30)
+    degrees: tuple[float, ...] = (-15, -5, 5, 15)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         hue, saturation, value = to_hsv(images)
@@ -154,7 +154,7 @@ class Saturation(ScalarSweep):
 
     name, label, limits, unchanged = "saturation", "factor {:g}", (0, 10), 1
 
-    factor: tuple[float, ...] = (0.25, 0.5, 1.5, 2)
+    factor: tuple[float, ...] = (0.5, 0.75, 1.5, 2)
 
     def apply(self, images: Tensor, parameters: Tensor) -> Tensor:
         gray = affine(images, ycbcr_matrix(BT601)[0].expand(3, 3))
@@ -168,7 +168,7 @@ class CameraMatrix(ScalarSweep, _MixOfLight):
     name, label, limits, unchanged = "camera-matrix", "leak {:g}", (0, 1), 0
     randomness = "per-image"
 
-    leak: tuple[float, ...] = (0.1, 0.2, 0.4)
+    leak: tuple[float, ...] = (0.1, 0.2)
 
     def at(self, level: Level, draws: Draws) -> Tensor:
         return leak_matrix((2 * draws.uniform(9) - 1) * level.parameters[0]).flatten(1)

@@ -47,7 +47,7 @@ from tintproof.stats.intervals import Indices
 from tintproof.stats.rows import read_rows, write_rows
 from tintproof.stats.sequential import Request, Round, Schedule
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _PROGRESS, _STATE = ".progress", "state.json"
 
 SECONDS_BETWEEN_SAVES = 15
@@ -60,7 +60,7 @@ _SECONDS_WORTH_A_WARNING = 120
 class State(BaseModel):
     """A file of rows counts only once `parts` includes it, so a kill between two writes loses nothing else."""
 
-    format_version: Literal[3]
+    format_version: Literal[4]
     settings: dict[str, Any]
     batch_size: int
     tuning: Tuning

@@ -18,6 +18,7 @@ from tintproof.report.verdict import judged, uncleared_in_words
 from tintproof.report.wording import count, points, span
 from tintproof.runtime.files import PathLike, public_name
 from tintproof.runtime.text import plain
+from tintproof.stats.figures import MEAN
 from tintproof.stats.limits import Check, Decision, Limits
 from tintproof.stats.scores import Change
 
@@ -73,8 +74,8 @@ def _require_covered(report: Report, given: ConditionsChoice) -> None:
 def _against_baseline(run: PathLike | Report, baseline: PathLike, allowed: float) -> Iterator[Check]:
     if isinstance(run, Report):
         raise InputError("A baseline is compared row by row. Pass the run's folder, not its Report.")
-    comparison = compare(baseline, run)
-    if missing := [key for key in comparison.unpaired if key in load_report(baseline).attacks]:
+    comparison, earlier = compare(baseline, run), load_report(baseline)
+    if missing := [key for key in comparison.unpaired if key in earlier.attacks]:
         raise InputError(f"The baseline has {', '.join(missing)}, and {run} does not. Audit with the same attacks.")
     measure, ceiling = f"change in {comparison.measure}", comparison.measure == "flip_rate"
 
@@ -89,7 +90,16 @@ def _against_baseline(run: PathLike | Report, baseline: PathLike, allowed: float
         yield check("clean", comparison.clean)
     for key in comparison.attacks:
         checks = [check(subject, change) for subject, change in comparison.conditions_of(key).items()]
-        yield max(checks, key=lambda each: each.badness)
+        if _stopped_early(earlier, key):  # No run could prove that it keeps up with so few images.
+            checks = [each for each in checks if each.outcome != "undecided"]
+        if checks:
+            yield max(checks, key=lambda each: each.badness)
+
+
+def _stopped_early(report: Report, key: str) -> bool:
+    result = report.attacks[key]
+    whole = min(report.images, result.settings.get("images", report.images))
+    return not result.named and key != MEAN and any(part.images < whole for part in result.parts)
 
 
 def headline(decision: Decision) -> str:
