@@ -56,10 +56,10 @@ def test_attacks_lists_text_that_can_be_typed_back(cli):
 def test_train_harden_and_audit_the_folder(cli, colors, tmp_path):
     cli("train", "cifar_resnet20", colors, "--out", tmp_path / "m", "--epochs", 1, "--size", 8)
     assert "your photos" in cli("harden", tmp_path / "m", "--out", tmp_path / "h", expect=2)
-    output = cli("harden", tmp_path / "m", colors, "--method", "shield", "--epochs", 1, "--out", tmp_path / "h")
-    cli(
-        *shlex.split(output.splitlines()[-1])[1:-1], tmp_path / "run", "--attack", "bgr", expect=1
-    )  # One epoch is no model.
+    brief = ["--method", "shield", "--epochs", 1, "--max-clean-drop", "40%"]
+    output = cli("harden", tmp_path / "m", colors, *brief, "--out", tmp_path / "h")
+    suggested = shlex.split(output.splitlines()[-1])[1:-1]
+    cli(*suggested, tmp_path / "run", "--attack", "bgr", expect=1)  # One epoch is no model.
     assert tintproof.load_report(tmp_path / "run").provenance.model.shield
 
 

@@ -104,7 +104,7 @@ def test_batches_shrink_when_memory_runs_out(colors, tmp_path):
 def test_signals_still_arrive_after_compiled_networks_are_freed_out_of_order():
     script = """
 import faulthandler, signal, torch, tintproof
-from tintproof.models.compiled import CompiledNetwork, traced
+from tintproof.models.engines import CompiledNetwork, traced
 faulthandler.enable()
 network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
 graph = traced(tintproof.load_model(network, preprocessing={"size": 8, "mean": 0, "std": 1}))
@@ -117,5 +117,5 @@ signal.raise_signal(signal.SIGUSR1)
 
 
 def test_openvino_is_imported_without_its_telemetry():
-    script = "import sys, tintproof.models.compiled as c; print(c._openvino().tools.ovc.telemetry_utils.tm.__name__)"
+    script = "import sys, tintproof.models.engines as c; print(c._openvino().tools.ovc.telemetry_utils.tm.__name__)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip().endswith("telemetry_stub")

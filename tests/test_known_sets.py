@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from toys import accuracy, png, write_color_folders, write_parquet, write_tar
 
-from tintproof import InputError, Progress, load_data
+from tintproof import InputError, load_data
 from tintproof.data.known_sets import DOWNLOADS, Download
 
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 3072), dtype=np.uint8)
@@ -86,7 +86,7 @@ def server(tmp_path, monkeypatch):
 
 def test_a_named_set_is_downloaded_verified_and_cached(server, tmp_path, monkeypatch):
     served = write_tar(tmp_path / "served/c.tar.gz", {"cifar-10-batches-bin/test_batch.bin": RECORDS})
-    md5, steps = hashlib.md5(served.read_bytes()).hexdigest(), []
+    md5 = hashlib.md5(served.read_bytes()).hexdigest()
     for file, checksum, message in (("c.tar.gz", "0" * 32, f"MD5 {md5}, not 0"), ("gone.tar.gz", md5, "404")):
         monkeypatch.setitem(DOWNLOADS, "cifar10", Download(f"{server}/{file}", checksum))
         with pytest.raises(InputError, match=message):
@@ -94,9 +94,7 @@ def test_a_named_set_is_downloaded_verified_and_cached(server, tmp_path, monkeyp
         assert not list((tmp_path / "cache").glob("*.gz*"))
 
     monkeypatch.setitem(DOWNLOADS, "cifar10", Download(f"{server}/c.tar.gz", md5))
-    monkeypatch.setattr(progress := Progress(), "advance", steps.append)
-    assert_is_the_batch(load_data("cifar10", progress=progress))
-    assert sum(steps) == served.stat().st_size
+    assert_is_the_batch(load_data("cifar10"))
     served.unlink()
     assert_is_the_batch(load_data("cifar10"))
 

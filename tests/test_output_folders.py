@@ -175,7 +175,7 @@ def test_an_interrupt_while_a_model_is_replaced_loses_neither(model, tmp_path, m
 def test_a_killed_run_leaves_no_unpacked_tar(tmp_path):
     archive = write_tar(tmp_path / "a.tar.gz", {"red/0.png": png(0)})
     (tmp_path / "temp").mkdir()
-    script = f"""import os, pathlib, tintproof.data.archives as archives
+    script = f"""import os, pathlib, tintproof.data.trees as archives
 kept = archives.open_archive(pathlib.Path({str(archive)!r}))
 os._exit(0)"""
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path / "temp")}, check=True)
