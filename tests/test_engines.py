@@ -11,6 +11,7 @@ from tintproof import InputError, audit, harden, load_model
 from tintproof.models import engines
 from tintproof.models.architectures import build_network
 from tintproof.models.engines import Engine, Tuning
+from tintproof.runtime.devices import has_native_bfloat16
 from tintproof.runtime.randomness import seeded_torch
 
 IMAGES = torch.rand(2000, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -42,6 +43,15 @@ def test_compiling_keeps_the_logits_and_the_original(name):
     assert torch.equal(network(images), expected)
 
 
+@pytest.fixture(params=["autocast", "compiled"])
+def true_bfloat16(request, monkeypatch):
+    if request.param == "autocast":
+        monkeypatch.setattr(engines, "traced", lambda model: None)
+    elif not has_native_bfloat16(torch.device("cpu")):
+        pytest.skip("On this CPU, OpenVINO computes in float32 whatever it is asked for")
+
+
+@pytest.mark.usefixtures("true_bfloat16")
 @torch.no_grad()
 def test_close_calls_get_float32s_answer():
     running, expected = Engine(undecided(), 64), undecided()(IMAGES).argmax(1)
@@ -51,6 +61,7 @@ def test_close_calls_get_float32s_answer():
     assert 0 < wrong == running.counts["overruled"] < running.counts["rescored"] < len(IMAGES)
 
 
+@pytest.mark.usefixtures("true_bfloat16")
 @torch.no_grad()
 def test_a_margin_that_proves_too_narrow_is_widened():
     running = Engine(undecided(), 64)

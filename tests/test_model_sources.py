@@ -11,7 +11,7 @@ import torchvision
 import transformers
 from onnx import TensorProto, helper
 from torch import nn
-from toys import COLORS, PLAIN, ChannelMeans, accuracy, seeded_network, shielded, stored, tinted
+from toys import COLORS, PLAIN, ChannelMeans, accuracy, read_rows, seeded_network, shielded, stored, tinted
 
 from tintproof import InputError, audit, export, harden, load_model
 from tintproof.models.classes import imagenet_classes
@@ -194,6 +194,9 @@ def test_a_real_keras_export(tmp_path, monkeypatch):
     )
 
 
-def test_the_resnet56_keeps_its_published_accuracy_in_onnx(real_data, tmp_path):
-    file = export(load_model("cifar_resnet56", real_data / "weights/resnet56-4bfd9763.th"), tmp_path / "m.onnx")
-    assert audit(file, real_data / "cifar10", attacks="hue:images=1").clean.accuracy == pytest.approx(0.9339, abs=3e-4)
+def test_the_resnet56_keeps_its_predictions_in_onnx(real_data, tmp_path):
+    model = load_model("cifar_resnet56", real_data / "weights/resnet56-4bfd9763.th")
+    for name, each in (("torch", model), ("onnx", export(model, tmp_path / "m.onnx"))):
+        audit(each, real_data / "cifar10", tmp_path / name, attacks="bgr", limit=300)
+    ours, theirs = ([row["prediction"] for row in read_rows(tmp_path / name)] for name in ("torch", "onnx"))
+    assert ours == theirs

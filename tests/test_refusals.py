@@ -43,7 +43,7 @@ def the_error(output):
 )
 def test_a_damaged_file_is_named_and_stays(cli, tmp_path, monkeypatch, file, command, damage):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "v1"))
-    shutil.copytree(STORED.parent / "v3/unfinished-run", "unfinished-run", dirs_exist_ok=True)
+    shutil.copytree(STORED.parent / "v4/unfinished-run", "unfinished-run", dirs_exist_ok=True)
     Path(file).write_bytes(content := damage(Path(file).read_bytes()))
     assert Path(file).name in the_error(cli(*command, expect=2))
     assert Path(file).read_bytes() == content
