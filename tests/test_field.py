@@ -132,6 +132,27 @@ def test_one_photo_in_four_under_another_light_is_found_and_corrected_alone():
     assert (calibrated - planes(pixels))[:25].abs().mean() < 4
 
 
+def test_a_cast_that_is_small_beside_the_content_is_one_light(real_data):
+    """Solid cards differ more from outlined ones than the blue lamp moves either."""
+    cards = real_data / "real-light/cards"
+    for seed in range(6):
+        photos = tintproof.load_data(cards / "blue.zip", labeled=False).sample(100, seed)
+        curves = tintproof.calibrate(cards / "home.zip", photos).curves
+        assert (curves[:, 2, 20] < curves[:, 0, 20] - 0.05).all()
+
+
+def test_calibrating_is_offered_first_only_if_the_model_is_then_as_sure_as_at_home():
+    def by_sharpness(images):
+        edges = images.diff(dim=3).abs().amax((1, 2, 3))
+        return images.mean((2, 3)) * 4000 * edges[:, None] ** 4
+
+    model = tintproof.load_model(by_sharpness, preprocessing=PLAIN | {"size": SIDE}, classes=COLORS)
+    data, sharp = tintproof.load_data(scenes(300, 0), classes=COLORS), lit(scenes(100, 1)[0], WARM)
+    soft = np.stack([Image.fromarray(each).filter(ImageFilter.GaussianBlur(0.8)) for each in sharp])
+    verdicts = [tintproof.audit(model, data, field=each, attacks="identity").verdict for each in (sharp, soft)]
+    assert [each.command.split("(")[0] for each in verdicts] == ["tintproof.calibrate", "tintproof.harden"]
+
+
 def write_folders(root, pixels, names):
     for number, (each, name) in enumerate(zip(pixels, names, strict=True)):
         (root / name).mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tintproof.attacks import Attack
 from tintproof.attacks.catalog import Shifts
-from tintproof.auditing.field import in_the_field, photos_of
+from tintproof.auditing.field import confidence_lost, in_the_field, photos_of
 from tintproof.auditing.pictures import showcase_of
 from tintproof.auditing.runner import Journal, Run, State
 from tintproof.auditing.spec import AuditSpec, Sample, Sampler, plans_for
@@ -188,7 +188,9 @@ def _surveyed(
         only = set(sample.matches.values()) if options.measuring.restrict_classes else None
         return run_audit(model, images, None, inner, is_inner=True, only=only)
 
-    return in_the_field(ranks.from_leader(lambda: Survey.of(sample.images, photos, working, running)), photos, audited)
+    survey = ranks.from_leader(lambda: Survey.of(sample.images, photos, working, running))
+    lost = ranks.from_leader(lambda: confidence_lost(working, sample.images, photos, survey.match, running))
+    return in_the_field(survey, photos, lost, audited)
 
 
 def _widest_that_holds(spec: AuditSpec, report: Report, options: AuditOptions) -> Conditions | None:

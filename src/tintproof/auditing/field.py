@@ -3,12 +3,16 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor, nn
 
 from tintproof.attacks import Attack
 from tintproof.attacks.camera import Calibrated, FieldShift
 from tintproof.auditing.pictures import thumbnail_jpeg
 from tintproof.auditing.spec import Sample, class_matches, paired
 from tintproof.calibrating import OTHER_THINGS, Survey, field_photos
+from tintproof.color.matching import Match
+from tintproof.color.spaces import to_float
+from tintproof.data.batches import stream_batches
 from tintproof.data.imageset import ImageSet
 from tintproof.data.labels import LabelRules
 from tintproof.data.opening import Data
@@ -21,6 +25,7 @@ from tintproof.runtime.ranks import Ranks
 from tintproof.stats.figures import Figure
 
 _MOST_UNLABELED, _MOST_LABELED = 400, 2000
+_ENOUGH_FOR_A_MEAN = 100
 
 
 def photos_of(
@@ -49,8 +54,25 @@ def photos_of(
     return photos.without_labels()
 
 
+@torch.no_grad()
+def confidence_lost(model: Classifier, own: ImageSet, photos: ImageSet, match: Match, running: Running) -> float:
+    """How much less sure a working copy is of the calibrated field photos than of the user's own images."""
+
+    def mean_confidence(images: ImageSet, front: Callable[[Tensor], Tensor]) -> float:
+        few, confidences = images.sample(_ENOUGH_FOR_A_MEAN, running.seed), []
+        for batch in stream_batches(few, None, model.preprocessing.of_one_size().geometry(), 8, running.workers):
+            outputs = model(front(to_float(batch.pixels.to(model.device))))
+            task, targets = model.task.on_their_own(outputs)
+            confidences.append(task.confidence(outputs, targets))
+        return float(torch.cat(confidences).mean())
+
+    if not match.is_shifted:
+        return 0
+    return max(0, mean_confidence(own, nn.Identity()) - mean_confidence(photos, match.calibration()))
+
+
 def in_the_field(
-    survey: Survey, photos: ImageSet, audit: Callable[[ImageSet, Attack], Report]
+    survey: Survey, photos: ImageSet, confidence_lost: float, audit: Callable[[ImageSet, Attack], Report]
 ) -> tuple[FieldShift, FieldInfo]:
     """`audit` runs the model on images, clean and under one attack."""
     match, lights, shift = survey.match, survey.lights, FieldShift.of(survey.match)
@@ -70,10 +92,10 @@ def in_the_field(
         shift=lights[0].shift,
         lights=lights,
         other_differences=[OTHER_THINGS] if match.shows_other_things else [],
-        is_framed_otherwise=match.is_framed_otherwise,
         undone_photos=report.images,
         changed_when_undone=undone.flip_rate,
         changed_when_undone_ci95=undone.flip_rate_ci95,
+        confidence_lost_when_undone=confidence_lost,
         measured=measured,
         calibrated=calibrated,
         pictures=FieldPictures(**dict(zip(FieldPictures.model_fields, rows, strict=True))),

@@ -33,7 +33,7 @@ _CHANCE = 0.05  # Of a false alarm, and of calling one of the user's own photos 
 _FEWEST_OF_A_LIGHT, _DEVIATIONS_BETWEEN_LIGHTS = 8, 4
 _ROUNDS_OF_CLUSTERING = 5
 # The squared distance between two sets' mean layouts, over the variance within them.
-_OTHER_FRAMING, _OTHER_THINGS = 0.2, 0.5
+_OTHER_THINGS = 0.5
 _LOOKING_ALIKE = 0.8  # As a correlation between two photos' light and dark.
 
 
@@ -178,7 +178,9 @@ class Match:
         # Some photos may be like the user's own, and the others so varied that no gap parts the two.
         if len(lights) == 1 and (groups := self._usual_and_strange()):
             usual, strange = map(self._light, groups)
-            if strange.is_shifted and not (usual.is_shifted and lights[0].is_shifted):
+            # A cast can be small beside what the photos show, and so pass for usual. Undoing it still helps most.
+            shares_the_shift = usual.is_shifted or self._gains(lights[0].undoing, usual.photos).quantile(0.25) > 0
+            if strange.is_shifted and not (lights[0].is_shifted and shares_the_shift):
                 lights = [usual, strange]
         return sorted(lights, key=lambda each: (not each.is_shifted, -len(each.photos)))
 
@@ -192,12 +194,8 @@ class Match:
         ours, theirs = (F.avg_pool2d(each.thumbnails.mean(1), 2).flatten(1) for each in (self.own, self.field))
         ours, theirs = (F.normalize(each - each.mean(1, keepdim=True)) for each in (ours, theirs))
         likeness = (theirs @ ours.T).topk(_NEIGHBORS).values.mean(1).median()
-        return self._layout_distance > _OTHER_THINGS and float(likeness) < _LOOKING_ALIKE
-
-    @property
-    def is_framed_otherwise(self) -> bool:
-        """As under another lens or magnification, which no curves undo."""
-        return self._layout_distance > _OTHER_FRAMING
+        distance = max(map(_distance_between_means, _layouts(self.own.thumbnails), _layouts(self.field.thumbnails)))
+        return distance > _OTHER_THINGS and float(likeness) < _LOOKING_ALIKE
 
     def calibration(self, suspected: bool = False) -> Calibration:
         curves = [light.suspected if suspected else light.undoing for light in self.lights]
@@ -211,15 +209,20 @@ class Match:
         """
         own, photos = self.own, self.field[rows]
         theirs = photos.quantiles()
-        distances, alike = own.nearest(photos.under(fit_curves(theirs, own.quantiles())))
-        nearer = own.nearest(photos)[0] - distances
+        rough = fit_curves(theirs, own.quantiles())
+        alike, gains = own.nearest(photos.under(rough))[1], self._gains(rough, rows)
         p_value = _hotelling_p_value(*self._within_classes(rows))
         # The curves match the photos to those of the user's own that they resemble, whatever share those have.
         ours = own.quantiles(alike.flatten().bincount(minlength=len(own)).float())
         undoing = fit_curves(theirs, ours) if p_value <= _CHANCE else _identity_curves()
-        if p_value > _CHANCE or nearer.mean() <= nearer.std() / len(rows) ** 0.5:
+        if p_value > _CHANCE or gains.mean() <= gains.std() / len(rows) ** 0.5:
             return Light(rows, p_value, False, _identity_curves(), _identity_curves(), undoing)
         return Light(rows, p_value, True, undoing, fit_curves(ours, theirs), undoing)
+
+    def _gains(self, curves: Tensor, rows: Tensor) -> Tensor:
+        """How much nearer the curves bring each of these field photos to the user's own."""
+        photos = self.field[rows]
+        return self.own.nearest(photos)[0] - self.own.nearest(photos.under(curves))[0]
 
     def _within_classes(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The features of both sets, less what is usual for each photo's class among the user's own."""
@@ -266,11 +269,6 @@ class Match:
         if gap(cut) < _DEVIATIONS_BETWEEN_LIGHTS:
             return [rows]
         return [*self._modes(rows[order[:cut]]), *self._modes(rows[order[cut:]])]
-
-    @cached_property
-    def _layout_distance(self) -> float:
-        pairs = zip(_layouts(self.own.thumbnails), _layouts(self.field.thumbnails), strict=True)
-        return max(_distance_between_means(ours, theirs) for ours, theirs in pairs)
 
 
 def _sampled(images: Tensor) -> Tensor:

@@ -73,10 +73,8 @@ def details(report: Figures) -> Iterator[str]:
     yield f"Undoing that shift changes the answer on {changed} ({span(info.changed_when_undone_ci95)})."
     if score := info.calibrated:
         yield f"Calibrated, their {report.score_name} is {percent(score.value)} ({span(score.ci95)})."
-    elif info.is_framed_otherwise:
-        yield "They also differ in sharpness or framing, so calibrating would win back only a part."
     elif drop := report.attacks["field"].drop:
-        yield f"Calibrating would win back up to {points(drop)} points."
+        yield f"Calibrating would win back up to {points(max(0, drop - info.confidence_lost_when_undone))} points."
 
 
 def calibrating_is_enough(report: Figures, limit: float) -> bool:
@@ -85,7 +83,8 @@ def calibrating_is_enough(report: Figures, limit: float) -> bool:
         return False
     if info.calibrated:
         return (report.clean.score or 0) - info.calibrated.value <= limit
-    return not info.is_framed_otherwise
+    # A model is too sure of itself under a shift, so it loses at least the confidence that it does not regain.
+    return info.confidence_lost_when_undone <= limit
 
 
 def _prediction(report: Figures, result: AttackResult) -> str:

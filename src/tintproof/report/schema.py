@@ -191,10 +191,10 @@ class FieldInfo(Record):
     shift: PhysicalShift | None  # That of the first of the lights. None if no shift was found.
     lights: list[FieldLight]
     other_differences: list[str]  # With any, the shift may be one of content, and only labels can tell its cost.
-    is_framed_otherwise: bool = False
     undone_photos: int
     changed_when_undone: float
     changed_when_undone_ci95: Interval
+    confidence_lost_when_undone: float = 0  # Against the mean on the user's own images.
     # Where the photos have labels: the score on them as they are, and with their shift undone.
     measured: Figure | None = None
     calibrated: Figure | None = None
