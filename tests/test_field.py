@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFilter
+from test_training import StopAt
 from toys import COLORS, PLAIN, ChannelMeans, lamp_model, write_lamp_folders
 
 import tintproof
@@ -19,6 +20,7 @@ from tintproof.color.camera import lamp_of, lighting_matrix
 from tintproof.color.matching import Match, PhotoColors, as_cube, curved, fit_curves
 from tintproof.report.schema import PhysicalShift
 from tintproof.report.wording import field_shift
+from tintproof.training import loop
 
 SIDE = 24
 BRIEF = {"min_steps": 250, "max_steps": 250}
@@ -257,6 +259,17 @@ def test_hardening_wins_back_the_fields_loss(tmp_path):
     assert json.loads((tmp_path / "model/audits/after/report.json").read_text())["attacks"]["field"]["drop"] < 0.1
     with pytest.raises(NoSafeModel, match="No shift found"):
         tintproof.harden(lamp_model(), data, field=write_lamp_folders(tmp_path / "same", 25, 2), out=tmp_path / "none")
+
+
+def test_an_interrupted_job_does_not_resume_for_another_field(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    model = tintproof.load_model(ChannelMeans(), preprocessing=PLAIN | {"size": SIDE}, classes=COLORS)
+    data, there = tintproof.load_data(scenes(300, 0), classes=COLORS), scenes(50, 1)[0]
+    options = {"conditions": "stops=-1..1", "out": tmp_path / "model"}
+    with pytest.raises(KeyboardInterrupt):
+        tintproof.harden(model, data, field=lit(there, WARM), progress=StopAt(3), **options)
+    with pytest.raises(InputError, match="other settings"):
+        tintproof.harden(model, data, field=lit(there, WARM[::-1]), **options)
 
 
 def test_random_light_from_a_run_reaches_a_field_beyond_its_conditions():

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tintproof.attacks.camera import FieldShift
 from tintproof.attacks.ccp import CCPVariable
 from tintproof.auditing.spec import class_matches, paired
 from tintproof.calibrating import OTHER_THINGS, Survey, field_photos
@@ -233,10 +232,10 @@ class _Job:
             shield = shield or shipped_shield().to(trainer.device)
             fitting.fit_shield(trainer, shield, thumbnails, recipes.shield, self.threat.for_the_shield)
             trained.append("shield")
-        if recipes.corrector and (light := self.threat.without_noise().light):
+        if recipes.corrector:
             with seeded_torch(trainer.seed, "corrector"):
                 corrector = corrector if isinstance(corrector, Corrector) else Corrector().to(trainer.device)
-            fitting.fit_corrector(trainer, corrector, shield, thumbnails, recipes.corrector, light)
+            fitting.fit_corrector(trainer, corrector, shield, thumbnails, recipes.corrector, self.threat)
             trained.append("corrector")
         model.front_end = FrontEnd(shield, corrector).module()
         return choosing.front_ends(model, trained)
@@ -251,7 +250,7 @@ class _Job:
             raise InputError(f"{photos.source} cannot be matched: {OTHER_THINGS}. Leave out --field.")
         if not survey.match.is_shifted:
             raise NoSafeModel(f"{field_lights(survey.lights)} Leave out --field to harden against cameras in general.")
-        self.threat = replace(self.threat, named={**self.threat.named, FieldShift.name: FieldShift.of(survey.match)})
+        self.threat = self.threat.with_field(survey.match)
         self.remarks.append(field_lights(survey.lights))
 
     def _leave_out_label_changes(self, judge: Judge, titles: list[str]) -> None:
@@ -280,11 +279,12 @@ class _Job:
             "attacks": describe(self.threat.attacks),
             "left_out": [strength.name for strength in self.threat.left_out],
             "audit": [fingerprint_of(auditor.images, self.ranks).total, repr(self.options.shifts), self.threat.line],
+            "targets": describe(list(self.threat.named.values())),
             **recipes.settings,
         }
         stored = checkpoints.stored_settings()
         is_this_job = all(stored.get(name) == self.settings[name] for name in ("method", "model", "seed"))
-        is_outdated = is_this_job and "audit" not in stored and bool(differences(stored, as_stored(self.settings)))
+        is_outdated = is_this_job and "targets" not in stored and bool(differences(stored, as_stored(self.settings)))
         if is_outdated:
             self.progress.note("The interrupted job is from an earlier release, so it starts again.")
         checkpoints.begin(self.settings, self.running.overwrite or is_outdated)
@@ -318,7 +318,7 @@ class _Job:
         return result
 
     def _write(self, result: Hardened) -> None:
-        settings = {name: value for name, value in self.settings.items() if name != "audit"}
+        settings = {name: value for name, value in self.settings.items() if name not in ("audit", "targets")}
         made = {"choice": result.choice, "improvement": result.model.improvement, "versions": software_versions()}
         write_model(result.model, self.draft, {"command": "harden", **settings, **made})
         if result.comparison:
