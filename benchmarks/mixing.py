@@ -1,4 +1,4 @@
-"""`mix` on uint8 and `RandomCCP`, beside what one would use otherwise. The targets are 3 times NumPy's speed on
+"""`mix` on uint8 and the transforms, beside what one would use otherwise. The targets are 3 times NumPy's speed on
 batches, and 3 times ColorJitter's.
 
     python benchmarks/mixing.py
@@ -17,7 +17,14 @@ from torchvision.transforms import v2
 
 import tintproof
 
+IMAGES = 1024  # So many that the best of several passes does not just pick lucky draws.
 SHAPES = ((1, 32), (256, 32), (1, 224), (64, 224))
+TRANSFORMS: dict[str, Callable[[], Callable]] = {
+    "RandomLight()": lambda: tintproof.RandomLight(),
+    "RandomLight(p=1)": lambda: tintproof.RandomLight(p=1),
+    "RandomCCP(p=1)": lambda: tintproof.RandomCCP(p=1),
+    "ColorJitter": lambda: v2.ColorJitter(0.4, 0.4, 0.4, 0.1),
+}
 
 
 def per_channel(image: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -73,16 +80,15 @@ class Augmented(Dataset):
         self.picture, self.transform = Image.fromarray(pixels), v2.Compose([augment, v2.PILToTensor()])
 
     def __len__(self) -> int:
-        return 128
+        return IMAGES
 
     def __getitem__(self, row: int) -> torch.Tensor:
         return self.transform(self.picture)
 
 
 def microseconds_in_a_loader(name: str) -> list[float]:
-    augment = v2.ColorJitter(0.4, 0.4, 0.4, 0.1) if name == "ColorJitter" else getattr(tintproof, name)(p=1)
-    loaders = (DataLoader(Augmented(side, augment), batch_size=32) for side in (32, 224))
-    return [best_seconds(lambda loader=loader: list(loader)) / 128 * 1e6 for loader in loaders]
+    loaders = (DataLoader(Augmented(side, TRANSFORMS[name]()), batch_size=32) for side in (32, 224))
+    return [best_seconds(lambda loader=loader: list(loader)) / IMAGES * 1e6 for loader in loaders]
 
 
 def print_table(headers: list[str], rows: dict[str, list[float]]) -> None:
@@ -95,6 +101,5 @@ def print_table(headers: list[str], rows: dict[str, list[float]]) -> None:
 if __name__ == "__main__":
     timed = {name: in_fresh_process(microseconds_per_image, name).result for name in mixers(1, 1)}
     print_table([f"{count} of {side} px" for count, side in SHAPES], timed)
-    transforms = ("RandomLight", "RandomCCP", "ColorJitter")
-    timed = {name: in_fresh_process(microseconds_in_a_loader, name).result for name in transforms}
+    timed = {name: in_fresh_process(microseconds_in_a_loader, name).result for name in TRANSFORMS}
     print_table(["32 px", "224 px"], timed)

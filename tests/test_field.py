@@ -127,6 +127,7 @@ def test_one_photo_in_four_under_another_light_is_found_and_corrected_alone():
     field = np.concatenate([lit(pixels[:25], WARM / 8), pixels[25:]])
     report = audited(field)
     assert [(light.photos, bool(light.shift)) for light in report.field.lights] == [(25, True), (75, False)]
+    assert report.verdict.command.startswith("tintproof.harden")  # One table would spoil the other three in four.
     low, high = report.attacks["field"].ci95
     assert low < (field.mean((1, 2)).argmax(1) == labels).mean() < high < 0.95
     calibrated = tintproof.calibrate(scenes(300, 0)[0], field)(planes(field) / 255) * 255

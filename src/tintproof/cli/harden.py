@@ -40,8 +40,10 @@ def calibrate(
     """Write a lookup table that makes a new camera's photos look like the training photos. It needs no model."""
     with TerminalProgress() as progress:
         images = opened(data, replace(take_layout(options), labeled=False), progress)
-        tintproof.calibrate(images, photos, out, progress=progress, **options)
-    say("Apply it to that camera's photos before your model sees them. For example:")
+        calibration = tintproof.calibrate(images, photos, out, progress=progress, **options)
+    if len(calibration.curves) > 1:
+        say("A table would spoil photos from the other light. From Python, tintproof.calibrate picks for each photo.")
+    say("Apply the table to photos from its light, before your model sees them. For example:")
     say(f"  {shlex.join(['ffmpeg', '-i', 'photo.jpg', '-vf', f'lut3d={out.as_posix()}', 'calibrated.png'])}")
 
 

@@ -47,7 +47,6 @@ _ERROR_WEIGHTS, _CHROMA_WEIGHT = torch.tensor([[1.0], [4.0], [4.0]]), 2
 # Gray photos exist, and a shield that never saw one would tint them.
 _GRAY_SHARE = 0.02
 _SWAPS = torch.eye(3)[torch.tensor(list(itertools.permutations(range(3)))[1:])]
-_IMAGES_FOR_EACH_FIELD_PHOTO = 5
 SHARE_LEFT_UNCORRECTED = 0.3
 # The learning rate is the one at which a first step would move the outputs by their own size.
 _TRIAL_RATE, _HIGHEST_RATE = 2e-5, 5e-3
@@ -201,21 +200,12 @@ def fit_shield(
 
 
 def fit_corrector(
-    trainer: Trainer, network: Corrector, shield: Shield | None, thumbnails: PixelCache, recipe: Recipe, threat: Threat
+    trainer: Trainer, network: Corrector, shield: Shield | None, thumbnails: PixelCache, recipe: Recipe, light: Attack
 ) -> None:
-    """It learns to give back the clean pixels, from what the shield makes of the shifted ones.
-
-    No simulation looks quite like the field's own photos, so it also learns to calibrate those.
-    """
-    light, match = threat.without_noise().light, threat.field_photos
-    assert light is not None
+    """It learns to give back the clean pixels, from what the shield makes of the shifted ones."""
 
     def small(images: Tensor) -> Tensor:
         return thumbnail(images, CORRECTOR_SIDE)
-
-    if match:
-        photos = small(match.field.thumbnails).to(trainer.device)
-        calibrated = match.calibration()(photos)
 
     def loss_at(step: Step) -> Tensor:
         with torch.no_grad():
@@ -224,9 +214,6 @@ def fit_corrector(
             shifted = to_float(recolor(pixels, step, recipe, [light]))
             shifted = small(shield(shifted) if shield else shifted)
         wanted = small(to_float(pixels))
-        if match:
-            rows = step.draws("field").integers(len(photos))[::_IMAGES_FOR_EACH_FIELD_PHOTO]
-            shifted, wanted = torch.cat([shifted, photos[rows]]), torch.cat([wanted, calibrated[rows]])
         error = corrected(shifted, *network.correction(shifted)) - wanted
         error = torch.where(wanted > CLIPPED, error.clamp(max=0), error)  # Beyond white is white.
         return error.abs().mean() + _CHROMA_WEIGHT * (error - error.mean(1, keepdim=True)).abs().mean()

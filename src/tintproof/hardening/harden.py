@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tintproof.attacks.camera import FieldShift
 from tintproof.attacks.ccp import CCPVariable
 from tintproof.auditing.spec import class_matches, paired
 from tintproof.calibrating import OTHER_THINGS, Survey, field_photos
@@ -232,10 +233,10 @@ class _Job:
             shield = shield or shipped_shield().to(trainer.device)
             fitting.fit_shield(trainer, shield, thumbnails, recipes.shield, self.threat.for_the_shield)
             trained.append("shield")
-        if recipes.corrector:
+        if recipes.corrector and (light := self.threat.without_noise().light):
             with seeded_torch(trainer.seed, "corrector"):
                 corrector = corrector if isinstance(corrector, Corrector) else Corrector().to(trainer.device)
-            fitting.fit_corrector(trainer, corrector, shield, thumbnails, recipes.corrector, self.threat)
+            fitting.fit_corrector(trainer, corrector, shield, thumbnails, recipes.corrector, light)
             trained.append("corrector")
         model.front_end = FrontEnd(shield, corrector).module()
         return choosing.front_ends(model, trained)
@@ -250,7 +251,7 @@ class _Job:
             raise InputError(f"{photos.source} cannot be matched: {OTHER_THINGS}. Leave out --field.")
         if not survey.match.is_shifted:
             raise NoSafeModel(f"{field_lights(survey.lights)} Leave out --field to harden against cameras in general.")
-        self.threat = self.threat.with_field(survey.match)
+        self.threat = replace(self.threat, named={**self.threat.named, FieldShift.name: FieldShift.of(survey.match)})
         self.remarks.append(field_lights(survey.lights))
 
     def _leave_out_label_changes(self, judge: Judge, titles: list[str]) -> None:

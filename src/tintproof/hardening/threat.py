@@ -13,7 +13,6 @@ from tintproof.attacks.base import Level
 from tintproof.attacks.camera import Combined, FieldShift
 from tintproof.attacks.catalog import Shifts, camera_attacks, rebuilt_attack
 from tintproof.color.camera import SHOT_PARAMETERS, Shot, draw_shots, photographed, softened, with_highlights_unclipped
-from tintproof.color.matching import Match
 from tintproof.conditions import EVERYDAY, NEUTRAL, SETTING_OF, SETTINGS, Conditions, read_conditions
 from tintproof.errors import InputError
 from tintproof.models.classifier import Classifier
@@ -148,7 +147,6 @@ class Threat:
     covers_conditions: bool = True  # Otherwise only the `named` attacks are trained against.
     named: Mapping[str, Attack] = field(default_factory=dict)
     left_out: Sequence[AttackLevel] = ()
-    field_photos: Match | None = None
 
     @classmethod
     def asked_for(cls, model: Classifier, options: HardenOptions) -> Self:
@@ -167,9 +165,6 @@ class Threat:
             return cls(conditions, line, True, named)
         targets = _targets_in(earlier, requested, options.running.progress)
         return cls(conditions, line, bool(stated) or not targets or FieldShift.name in targets, targets | named)
-
-    def with_field(self, match: Match) -> "Threat":
-        return replace(self, named={**self.named, FieldShift.name: FieldShift.of(match)}, field_photos=match)
 
     @property
     def audited(self) -> dict[str, Attack]:

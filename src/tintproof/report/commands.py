@@ -33,11 +33,8 @@ class NextCommands:
     report: Figures
 
     def harden(self) -> str:
-        invocation, field = self.report.provenance.invocation, self.report.field
-        run = invocation.run
+        run = self.report.provenance.invocation.run
         source = {"from_run": run} if run else {}
-        if invocation.field and field and field.shift and not field.other_differences:
-            source["field"] = invocation.field
         return self._on_the_inputs("harden", [], {**source, **self._conditions, "out": f"{run or 'model'}-hardened"})
 
     def calibrate(self) -> str:

@@ -78,8 +78,9 @@ def details(report: Figures) -> Iterator[str]:
 
 
 def calibrating_is_enough(report: Figures, limit: float) -> bool:
+    """A table cannot tell one light from another, so it serves only a field that has one."""
     info = report.field
-    if info is None or info.shift is None or info.other_differences:
+    if info is None or info.shift is None or info.other_differences or len(info.lights) > 1:
         return False
     if info.calibrated:
         return (report.clean.score or 0) - info.calibrated.value <= limit
