@@ -105,6 +105,29 @@ def test_each_layout_gives_the_same_score(tmp_path, layout):
     assert len({audit(segmenter(), each, attacks="identity").clean.score for each in (plain, other)}) == 1
 
 
+@pytest.mark.parametrize(
+    ("images", "masks"), [("JPEGImages", "Annotations"), ("val/images", "val/masks"), ("val", "valannot")]
+)
+def test_frames_that_count_from_0_in_each_video_keep_their_own_masks(tmp_path, images, masks):
+    pictures, truths = scenes(10)
+    for video, rows in (("a", slice(5)), ("b", slice(5, 10))):
+        write(
+            tmp_path / "videos", pictures[rows], truths[rows], *(f"{top}/{video}/{{}}.png" for top in (images, masks))
+        )
+    plain, videos = (
+        audit(segmenter(), each, attacks="identity").clean
+        for each in (write(tmp_path / "plain", pictures, truths), tmp_path / "videos")
+    )
+    assert (videos.images, videos.score) == (10, plain.score)
+
+
+def test_images_of_one_name_beside_one_mask_are_refused(tmp_path):
+    for video in "ab":
+        write(tmp_path, *scenes(3), f"images/{video}/{{}}.png")
+    with pytest.raises(InputError, match="have the same name"):
+        load_data(tmp_path)
+
+
 def test_one_channel_at_a_stride_goes_with_masks_of_0_and_255(tmp_path):
     pictures, _ = scenes(10)
     is_green = pictures.argmax(3) == 1

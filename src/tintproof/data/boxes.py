@@ -38,7 +38,7 @@ _VOC_LISTS = "ImageSets/Main"
 
 @dataclass(frozen=True)
 class PixelBoxes:
-    """One image's rows, as `tasks.boxes` holds them but in pixels."""
+    """One image's rows, as `tasks.detection` holds them but in pixels."""
 
     listed_size: Size | None
     rows: list[list[float]] = field(default_factory=list)

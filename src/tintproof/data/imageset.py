@@ -58,7 +58,7 @@ class ImageSet:
     rows: Indices
     reader: Reader
     is_16_bit: Callable[[], bool]  # Whether some image of the whole source fills all of its 16 bits.
-    # In place of `labels`, rows for each image that end in a class: just that, or a box as `tasks.boxes` holds it.
+    # In place of `labels`, rows for each image that end in a class: just that, or a box as `tasks.detection` holds it.
     annotations: Sequence[NDArray[np.float32]] | None = None
     masks: Callable[[Indices], Iterator[Mask]] | None = None  # Or these, by rows, in the model's own class numbers.
     arguments: Sequence[str] = ()  # DATA and its options, if a command line could name it.

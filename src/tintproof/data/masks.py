@@ -32,15 +32,15 @@ def open_masks(tree: Tree) -> Source | None:
     inner = [name for top in tops if role_of(top) for name in tree.entries(top).folders]
     if not any(_is_for_masks(name) for name in (*tops, *inner)):
         return None
-    masks, pictures = dict[tuple[str, str], str](), dict[tuple[str, str], str]()
-    for path in filter(is_image_name, tree.walk("", Counter())):
-        if any(map(_is_for_masks, path.split("/")[:-1])):
-            masks[_key_of(path)] = path
-        elif "SegmentationObject" not in path:
-            pictures[_key_of(path)] = path
-    pairs = {key: (path, masks[key]) for key, path in pictures.items() if key in masks}
-    if not pairs or not _looks_like_a_mask(tree, next(iter(pairs.values()))[1]):
+    paths = list(filter(is_image_name, tree.walk("", Counter())))
+    of_masks = dict.fromkeys(path for path in paths if any(map(_is_for_masks, path.split("/")[:-1])))
+    of_pictures = [path for path in paths if path not in of_masks and not path.startswith("Segmentation")]
+    pictures, masks = ({_key_of(path): path for path in each} for each in (of_pictures, of_masks))
+    if not (shared := [key for key in pictures if key in masks]) or not _looks_like_a_mask(tree, masks[shared[0]]):
         return None
+    if len(pictures) < len(of_pictures):  # The frames of each video often count from 0 again.
+        pictures, masks = ({_key_within_folder(path): path for path in each} for each in (of_pictures, of_masks))
+    pairs = {key: (path, masks[key]) for key, path in pictures.items() if key in masks}
 
     splits: dict[str, list[tuple[str, str]]] = {}
     for split, stem in pictures:
@@ -48,8 +48,16 @@ def open_masks(tree: Tree) -> Source | None:
     for name in ("train", "val", "test"):
         if tree.has_file(listing := f"{_VOC_LISTS}/{name}.txt"):
             splits[name] = [("", stem) for stem in tree.read(listing).decode("utf-8-sig").split()]
-    named = [split for split in splits if split]
-    return Source(str(tree.source), named, lambda split: _list(tree, splits[split or ""], pictures, pairs, split))
+
+    def list_split(split: str | None) -> ImageSet:
+        if len(pictures) < len(of_pictures) or not pairs:
+            raise InputError(
+                f"Several images in {tree.source} have the same name, so their masks cannot be told apart. Put each "
+                "mask in a subfolder that is named like its image's, and move other pictures, such as depth maps, out."
+            )
+        return _list(tree, splits[split or ""], pictures, pairs, split)
+
+    return Source(str(tree.source), list(filter(None, splits)), list_split)
 
 
 def _is_for_masks(folder: str) -> bool:
@@ -62,6 +70,11 @@ def _key_of(path: str) -> tuple[str, str]:
     stem = PurePosixPath(path).stem
     ending = _ENDING.search(stem.lower())
     return next(filter(role_of, folders), ""), stem[: ending.start()] if ending else stem
+
+
+def _key_within_folder(path: str) -> tuple[str, str]:
+    split, name = _key_of(path)
+    return split, f"{PurePosixPath(path).parent.name}/{name}"
 
 
 def _looks_like_a_mask(tree: Tree, path: str) -> bool:

@@ -1,4 +1,4 @@
-"""From whatever a detector returns to the rows that `tasks.boxes` describes."""
+"""From whatever a detector returns to the rows that `tasks.detection` describes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

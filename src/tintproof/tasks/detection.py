@@ -44,7 +44,7 @@ def _area(boxes: Any) -> Any:
 
 
 class Detection(Task):
-    """Outputs and answers are the rows that `boxes` describes."""
+    """Outputs and answers are the rows described above."""
 
     name, called, score_name = "detection", "a detector", "mAP"
     label_kind, answer_shape, has_thresholds = "boxes", (-1, COLUMNS), True
