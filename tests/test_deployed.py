@@ -134,7 +134,10 @@ def tiny():
     return nn.Sequential(nn.Conv2d(3, 3, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-@pytest.mark.parametrize("base", [object, list, dict])
+WITH_ATTRIBUTES = pytest.mark.skipif(torch.__version__ < "2.14", reason="Its safe loader fills no subclass of list")
+
+
+@pytest.mark.parametrize("base", [object, pytest.param(list, marks=WITH_ATTRIBUTES), dict])
 def test_objects_of_an_absent_library_beside_the_weights_are_passed_over(tmp_path, monkeypatch, base):
     source, library = tiny(), types.ModuleType("trainer")
     library.Settings = type("Settings", (base,), {"__module__": "trainer"})

@@ -16,6 +16,7 @@ from tintproof.runtime.devices import full_precision
 TESTS = Path(__file__).parent
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="The second device is built on newer parts of torch")
 def test_every_job_runs_on_a_second_device_without_float64(colors, tmp_path):
     done = subprocess.run([sys.executable, TESTS / "device_job.py", colors, tmp_path], capture_output=True, text=True)
     assert done.stdout.split() == ["audit", "harden", "train"], done.stderr
@@ -26,7 +27,7 @@ def test_a_model_may_read_the_older_tf32_flags_and_the_callers_come_back():
     try:
         with full_precision(torch.device("cpu")):
             assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (False, False)
-            assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+            assert torch.__version__ < "2.9" or torch.backends.mkldnn.matmul.fp32_precision == "ieee"
         assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == ("medium", True)
     finally:
         torch.set_float32_matmul_precision("highest")

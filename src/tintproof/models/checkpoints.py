@@ -116,6 +116,17 @@ class Ignored(list[Any]):
     def __setstate__(self, state: Any) -> None:
         pass
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Newer releases of torch raise this themselves."""
+        raise pickle.UnpicklingError(f"SETITEM on {type(self)}")
+
+
+class _AsList:
+    """Takes the place of a kind of list, since older releases of torch append only to plain ones."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
+
 
 class _AsMapping:
     """Takes the place of a kind of dict, which may hold the weights or the class names."""
@@ -142,8 +153,8 @@ def _load_plain_data(path: Path) -> Any:
                 # torch leaves out the module of a built-in class.
                 for name in (named[1], f"builtins.{named[1]}"):
                     stand_ins[name] = type(name, (Ignored,), {"__module__": "stand-in"})
-            elif taking_items := re.search(r"SETITEMS? .*'stand-in\.(\S+)'", str(error)):
-                stand_ins[taking_items[1]] = _AsMapping
+            elif filled := re.search(r"(SETITEM|lists, but).*'stand-in\.(\S+)'", str(error)):
+                stand_ins[filled[2]] = _AsMapping if filled[1] == "SETITEM" else _AsList
             else:
                 raise _not_plain(path, named and named[1]) from error
         except Exception as error:  # A damaged file raises whatever it trips into.
