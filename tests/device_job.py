@@ -22,7 +22,7 @@ CHEAP = {
 def audits(device, data):
     attacks = [CHEAP.get(name, name) for name in SUITES["full"]]
     model = tintproof.load_model(torch.nn.DataParallel(seeded_network()), preprocessing=PLAIN, classes=COLORS)
-    there, here = (tintproof.audit(model, data, attacks=attacks, device=each, limit=8) for each in (device, "cpu"))
+    there, here = (tintproof.audit(model, data, attacks=attacks, device=each, limit=10) for each in (device, "cpu"))
     assert [each.trials for each in there.attacks.values()] == [each.trials for each in here.attacks.values()]
 
     def as_a_dict(images):
@@ -51,7 +51,7 @@ if __name__ == "__main__":
     with second_device.available() as name:
         audits(name, colors)
         print("audit")
-        hardens(name, write_lamp_folders(folder / "lamps", 8), folder / "hardened")
+        hardens(name, write_lamp_folders(folder / "lamps", 30), folder / "hardened")
         print("harden")
         trains(name, colors, folder / "trained")
         print("train")
