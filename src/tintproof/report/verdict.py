@@ -6,7 +6,7 @@ from typing import get_args
 from tintproof.conditions import PRESETS, SETTING_OF, Conditions
 from tintproof.report import field, wording
 from tintproof.report.commands import NextCommands
-from tintproof.report.schema import AttackResult, Figures, Rating, ShiftedView, SingleImage, Verdict
+from tintproof.report.schema import MOST_SINGLE_IMAGES, AttackResult, Figures, Rating, ShiftedView, SingleImage, Verdict
 from tintproof.report.wording import count, percent, points, span
 from tintproof.stats.figures import DECISIVE, MEAN, Condition, Finding, Interval, Measured, Scope, Scores, conditions_in
 from tintproof.stats.limits import (
@@ -319,7 +319,8 @@ def _asides(report: Figures) -> Iterator[str]:
 def _surest(results: Results) -> Condition | None:
     """By the interval's lower end. The largest estimate is often just the noisiest."""
     worst_of_each = (Condition.worst_of(key, result) for key, result in results.items())
-    return max((each for each in worst_of_each if each.is_telling), key=lambda each: each.harm[1][0], default=None)
+    telling = (each for each in worst_of_each if each.is_telling and each.scores.images > MOST_SINGLE_IMAGES)
+    return max(telling, key=lambda each: each.harm[1][0], default=None)
 
 
 def _about_a_handful(report: Figures, verdict: Verdict) -> Verdict:
