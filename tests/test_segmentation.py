@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 from sklearn.metrics import jaccard_score
+from test_harden import divided
 from torch import nn
 from torchvision import models
 from toys import COLORS, stored, write_color_folders
@@ -126,6 +127,13 @@ def test_images_of_one_name_beside_one_mask_are_refused(tmp_path):
         write(tmp_path, *scenes(3), f"images/{video}/{{}}.png")
     with pytest.raises(InputError, match="have the same name"):
         load_data(tmp_path)
+
+
+def test_hardening_reports_on_a_test_split_that_has_masks(tmp_path):
+    for seed, split in enumerate(("train", "val", "test")):
+        write(tmp_path / split, *scenes(25, seed))
+    splits = divided(tmp_path)
+    assert (splits.choosing.split, splits.report.split) == ("val", "test")
 
 
 def test_one_channel_at_a_stride_goes_with_masks_of_0_and_255(tmp_path):

@@ -15,10 +15,10 @@ from tintproof.color.spaces import to_float, to_uint8
 from tintproof.errors import InputError, typed
 from tintproof.runtime.devices import MicroBatches
 from tintproof.runtime.randomness import Draws
+from tintproof.stats.figures import Scope
 from tintproof.tasks import CLASSIFICATION, Task
 
 Randomness = Literal["none", "per-image", "shared"]
-Scope = Literal["field", "camera", "pipeline", "stress", "search", "control"]
 
 _PIXELS_AT_ONCE = 2**17
 

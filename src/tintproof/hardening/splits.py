@@ -49,7 +49,7 @@ class Splitter:
         elif test or validation:
             report, validation = data.images(test or validation), test and validation
             note = f"Audited on the {report.split} split."
-            if report.labels is None and validation:  # As in a competition, whose test labels are secret.
+            if report.label_kind is None and validation:  # As in a competition, whose test labels are secret.
                 report, note, validation = data.images(validation), f"Audited on the {validation} split.", None
         else:
             training, report = training.hold_out(_a_fifth(training, _MOST_TO_REPORT_ON), seed)
