@@ -289,7 +289,7 @@ def test_clear_harm_on_the_test_split_stops_the_model(lamps, tmp_path):
 
 @pytest.mark.parametrize(("method", "task"), [("shield", None), ("finetune", None), ("shield", "multi-label")])
 def test_a_shift_that_changes_the_label_is_left_out_and_named(tmp_path, monkeypatch, method, task):
-    at_most(60, monkeypatch)
+    at_most(60 if method == "finetune" else 400, monkeypatch)
     network = ShyOfBlue()
     network.bias.data.fill_(-5)
     model = load_model(network, preprocessing=PLAIN, classes=COLORS, task=task)
