@@ -121,6 +121,16 @@ def test_losing_a_lucky_gain_is_no_harm_but_losing_more_is(fixed):
         require_no_harm("it", with_exposure(0.93, 0.85), 0.01)
 
 
+def test_a_class_may_lose_four_times_the_limit(fixed):
+    def losing(share):
+        change = fixed[1].comparison.clean.model_copy(update={"change": -share, "joint_ci95": (-0.1, -0.001)})
+        return fixed[1].comparison.model_copy(update={"clean_per_class": {"dim": change}})
+
+    require_no_harm("it", losing(0.012), 0.01)
+    with pytest.raises(NoSafeModel, match=r"loses 5\.0 points on the class dim"):
+        require_no_harm("it", losing(0.05), 0.01)
+
+
 def test_a_later_audit_recognizes_the_training_images_and_does_not_send_it_in_circles(fixed, lamps):
     function, _, folder = fixed
     model = load_model(function, folder)
@@ -289,7 +299,7 @@ def test_clear_harm_on_the_test_split_stops_the_model(lamps, tmp_path):
 
 @pytest.mark.parametrize(("method", "task"), [("shield", None), ("finetune", None), ("shield", "multi-label")])
 def test_a_shift_that_changes_the_label_is_left_out_and_named(tmp_path, monkeypatch, method, task):
-    at_most(60 if method == "finetune" else 400, monkeypatch)
+    at_most(60, monkeypatch)
     network = ShyOfBlue()
     network.bias.data.fill_(-5)
     model = load_model(network, preprocessing=PLAIN, classes=COLORS, task=task)

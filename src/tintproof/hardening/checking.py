@@ -19,7 +19,7 @@ from tintproof.report.comparison import Comparison
 from tintproof.report.store import Report
 from tintproof.report.wording import points, span
 from tintproof.runtime.progress import Titled
-from tintproof.stats.limits import Limits, decide
+from tintproof.stats.limits import CLASS_ALLOWANCE, Limits, decide
 from tintproof.stats.scores import Change
 
 _TIMINGS = 5
@@ -82,7 +82,11 @@ def _harms_besides_clean(comparison: Comparison, allowed: float) -> list[str]:
         comparison.in_words[name]: _without_luck(change, comparison.clean)
         for name, change in comparison.conditions_that("bad").items()
     }
-    changes |= {f"on the class {name}": change for name, change in comparison.costliest_classes.items()}
+    changes |= {
+        f"on the class {name}": change
+        for name, change in comparison.costliest_classes.items()
+        if abs(change.change) > CLASS_ALLOWANCE * allowed
+    }
     return [
         _loss(where, change)
         for where, change in changes.items()

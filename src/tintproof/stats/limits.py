@@ -30,7 +30,7 @@ Outcome = Literal["passed", "undecided", "failed"]
 
 DEFAULT_LIMIT = 0.05  # A few hundred images cannot resolve less.
 # One class may lose this many times what all may lose together, and at least this much.
-_CLASS_ALLOWANCE, LEAST_CLASS_LIMIT = 4, 0.2
+CLASS_ALLOWANCE, LEAST_CLASS_LIMIT = 4, 0.2
 CLASS_TAIL = TAIL / 2  # For a class of which all images were tried. Twenty without a loss then clear it.
 FEWEST_LOST = 3  # Fewer lost images say nothing of a class.
 
@@ -250,7 +250,7 @@ class Limits(LimitOptions):
 
     def _class_limits(self, key: str, result: Measured) -> dict[str, float]:
         shares = {measure: share for measure, share in self.shares_for(key, result).items() if measure != "score"}
-        return {measure: max(LEAST_CLASS_LIMIT, _CLASS_ALLOWANCE * share) for measure, share in shares.items()}
+        return {measure: max(LEAST_CLASS_LIMIT, CLASS_ALLOWANCE * share) for measure, share in shares.items()}
 
 
 def _is_too_small(check: Check) -> bool:
