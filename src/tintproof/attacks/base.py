@@ -169,10 +169,8 @@ def require_within(least: float, most: float | None, **settings: float | tuple[f
 
 
 @dataclass(frozen=True)
-class Sweep(Attack):
-    """An audit tries every level on a sample of `images` images. Training draws a level for each image."""
-
-    kind = "plausible"
+class SampledAttack(Attack):
+    """An audit spends only a sample of `images` images on it."""
 
     images: int = field(default=1000, kw_only=True)
 
@@ -182,6 +180,13 @@ class Sweep(Attack):
     @property
     def sample_size(self) -> int:
         return self.images
+
+
+@dataclass(frozen=True)
+class Sweep(SampledAttack):
+    """An audit tries every level on a sample of `images` images. Training draws a level for each image."""
+
+    kind = "plausible"
 
     @abstractmethod
     def levels(self) -> list[Level]: ...

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tintproof.attacks.base import Attack, Level, Proposal, TargetModel, per_image, require_within
+from tintproof.attacks.base import Attack, Level, Proposal, SampledAttack, TargetModel, per_image, require_within
 from tintproof.attacks.ccp import CCPVariable
 from tintproof.batch import Batch
 from tintproof.color.spaces import affine, from_hsv, to_float, to_hsv, to_uint8
@@ -28,7 +28,7 @@ _CLIMB = 1 + 2 * 9
 
 
 @dataclass(frozen=True)
-class Search(Attack):
+class Search(SampledAttack):
     """Proposes candidates to a `SearchState`, on a sample of `images` images."""
 
     kind = "search"
@@ -37,13 +37,6 @@ class Search(Attack):
     adaptive: ClassVar[bool] = True
 
     images: int = field(default=500, kw_only=True)
-
-    def __post_init__(self) -> None:
-        require_within(1, None, images=self.images)
-
-    @property
-    def sample_size(self) -> int:
-        return self.images
 
     @abstractmethod
     def budget(self, model: TargetModel) -> int:

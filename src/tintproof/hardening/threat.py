@@ -250,7 +250,7 @@ def _targets_in(report: Report, requested: Mapping[str, Attack], progress: Progr
         results = {
             key: each for key, each in report.within("pipeline", "stress").items() if each.harm[0] > DEFAULT_LIMIT
         }
-    if report.field and report.field.shift and not report.field.other_differences:
+    if report.field and report.field.is_matched:
         if "curves" not in report.attacks["field"].settings:
             progress.note("That audit's field is from an earlier release. Add --field PHOTOS to train for it too.")
         else:

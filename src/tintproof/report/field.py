@@ -67,7 +67,7 @@ def headline(report: Figures) -> str:
 
 def details(report: Figures) -> Iterator[str]:
     info = report.field
-    if info is None or info.shift is None or info.other_differences:
+    if info is None or not info.is_matched:
         return
     changed = f"{percent(info.changed_when_undone)} of {count(info.undone_photos, 'field photo')}"
     yield f"Undoing that shift changes the answer on {changed} ({span(info.changed_when_undone_ci95)})."
@@ -80,7 +80,7 @@ def details(report: Figures) -> Iterator[str]:
 def calibrating_is_enough(report: Figures, limit: float) -> bool:
     """A table cannot tell one light from another, so it serves only a field that has one."""
     info = report.field
-    if info is None or info.shift is None or info.other_differences or len(info.lights) > 1:
+    if info is None or not info.is_matched or len(info.lights) > 1:
         return False
     if info.calibrated:
         return (report.clean.score or 0) - info.calibrated.value <= limit

@@ -212,7 +212,7 @@ def report_page(report: Figures, verdict: Verdict) -> str:
     others = {title: group for scope, title in _SCOPE_TITLES.items() if (group := _telling(report, scope))}
     beside = [each for group in others.values() for each in group]
     closeups = {each.key: _hardest_hit(results[each.key]) for each in (*telling, *beside)}
-    shift = report.field.shift if report.field and not report.field.other_differences else None
+    shift = report.field.shift if report.field and report.field.is_matched else None
     sweeps = [
         _sweep_curve(key, result.sweep, report.clean.score, shift)
         for key, result in results.items()

@@ -201,6 +201,11 @@ class FieldInfo(Record):
     pictures: FieldPictures | None = Field(None, repr=False)
 
     @property
+    def is_matched(self) -> bool:
+        """Whether a shift was found, and is one of light."""
+        return self.shift is not None and not self.other_differences
+
+    @property
     def is_unknown(self) -> bool:
         return bool(self.other_differences) and self.measured is None
 
